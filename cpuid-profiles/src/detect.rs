@@ -1,7 +1,8 @@
 //! From CPUID leaves to a [`Pmu`].
 
-use crate::cpuid::{self, AmdPerfmonEbx, ArchLbrEax, ArchLbrEbx, ArchLbrEcx, EAX, EBX, ECX, InRange};
-use crate::cpuid::{PerfmonEax, PerfmonEdx, Registers};
+use crate::cpuid::{
+    self, AmdPerfmonEbx, ArchLbrEax, ArchLbrEbx, ArchLbrEcx, EAX, EBX, ECX, InRange, PerfmonEax, PerfmonEdx, Registers,
+};
 use crate::registers::PerfCapabilities;
 use crate::{AmdFeatures, Bank, EventSet, ExtendedLeaf, Lbr, LegacyLbr, Msr, Pmu, Signature, Vendor};
 

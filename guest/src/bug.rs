@@ -27,11 +27,11 @@ pub struct Bug {
     pub id: &'static str,
     /// What KVM does, and where in its source.
     pub summary: &'static str,
-    pub standing: Standing,
+    pub status: BugStatus,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum BugStatus {
     /// Still a failure; the message names the fix.
     Fixed { kernel: &'static str, commit: &'static str },
     /// A VMM's, and so a failure whatever the kernel.
@@ -62,9 +62,9 @@ impl Scope {
 impl Bug {
     /// Whether this bug makes a miss `known` on such a KVM host.
     pub fn is_known_on(&self, vendor: Vendor, mode: PmuMode) -> bool {
-        match self.standing {
-            Standing::Fixed { .. } | Standing::InVmm { .. } => false,
-            Standing::Open(scope) | Standing::Deliberate(scope) => {
+        match self.status {
+            BugStatus::Fixed { .. } | BugStatus::InVmm { .. } => false,
+            BugStatus::Open(scope) | BugStatus::Deliberate(scope) => {
                 scope.vendor.is_none_or(|only| only == vendor) && scope.mode.is_none_or(|only| only == mode)
             }
         }

@@ -126,7 +126,8 @@ impl Expectation {
         let (least, most) = (self.shown.value(*self.wanted.start()), self.shown.value(*self.wanted.end()));
         if least == most {
             least
-        } else if self.shown == Shown::Count && *self.wanted.end() >= crate::ledger::largest_count(self.reading.mask) {
+        } else if self.shown == Shown::Count && *self.wanted.end() >= crate::observer::largest_count(self.reading.mask)
+        {
             format!("at least {least}")
         } else {
             format!("{least} to {most}")

@@ -3,10 +3,10 @@
 mod bug;
 pub mod elf;
 mod expectation;
-mod ledger;
+mod observer;
 pub mod power;
 pub mod x86;
 
-pub use bug::{Bug, PmuMode, Scope, Standing};
+pub use bug::{Bug, BugStatus, PmuMode, Scope};
 pub use expectation::{Basis, Expectation, Observations, Reading, Shown, Slot, Symptom};
-pub use ledger::{Check, Ledger, Sheet, Value};
+pub use observer::{Check, Expectations, Observer, Value};

@@ -6,9 +6,9 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use pmucheck::backend::kvm;
 use pmucheck::choice::Choice;
-use pmucheck::report::Status;
+use pmucheck::result::Status;
 use pmucheck_cases::Tier;
-use pmucheck_guest::x86::driver;
+use pmucheck_machine::driver;
 use pmucheck_profiles::Profile;
 
 const VCPUS: u32 = 1_000;

@@ -7,7 +7,7 @@ mod sample;
 use std::path::Path;
 use std::process::Command;
 
-use pmucheck::report::Report;
+use pmucheck::result::Report;
 
 /// No fewer results than the exhaustive tier has.
 const EXHAUSTIVE: u64 = 25_000;

@@ -2,7 +2,7 @@
 
 use pmucheck_cases::{Tier, selects};
 
-use crate::report::Shard;
+use crate::result::Shard;
 
 #[derive(Clone, Debug)]
 pub struct Choice {

@@ -3,10 +3,12 @@
 pub mod backend;
 pub mod choice;
 mod cli;
-pub mod columns;
+pub mod format;
 pub mod gate;
+pub mod load;
 pub mod output;
-pub mod report;
+pub mod result;
+pub mod text;
 pub mod verdict;
 
 pub use cli::main;

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use pmucheck_guest::{Bug, Expectation, Observations, PmuMode, Sheet, Shown, Standing};
+use pmucheck_guest::{Bug, BugStatus, Expectation, Expectations, Observations, PmuMode, Shown};
 use pmucheck_profiles::{Field, Vendor};
 
-use crate::report::{BasisFacts, BugFacts, CaseResult, FieldDifference, Miss, Status};
+use crate::result::{BasisFacts, BugFacts, CaseResult, FieldDifference, Miss, Status};
 
 /// What may be said about a miss that has the symptom of one of KVM's bugs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,14 +41,19 @@ impl CaseResult {
     }
 
     /// The result of a payload that ran to its end record.
-    pub fn judged(mut self, sheet: &Sheet, observations: &Observations, recognition: Recognition) -> Self {
-        if sheet.expectations.is_empty() {
+    pub fn judged(
+        mut self,
+        expectations: &Expectations,
+        observations: &Observations,
+        recognition: Recognition,
+    ) -> Self {
+        if expectations.list.is_empty() {
             return self.cut_short(Status::Error, "the case checked nothing");
         }
         let has_grid = self.id.starts_with("events.");
         let mut counters = BTreeMap::new();
         self.status = Status::Pass;
-        for expectation in &sheet.expectations {
+        for expectation in &expectations.list {
             let miss = expectation.miss(observations).map(|seen| describe(expectation, seen, recognition));
             let status = match &miss {
                 None => Status::Pass,
@@ -63,7 +68,7 @@ impl CaseResult {
             self.misses.extend(miss);
         }
         self.counters = counters.into_iter().map(|(counter, status)| (counter.to_string(), status)).collect();
-        Self { checks: sheet.expectations.len() as u32, ..self }
+        Self { checks: expectations.list.len() as u32, ..self }
     }
 }
 
@@ -111,11 +116,11 @@ fn difference(field: Field, wanted: u64, seen: u64) -> FieldDifference {
 
 /// Which kernel fixed `bug`, or where the newest still has it.
 pub fn standing(bug: &Bug) -> String {
-    let (what, scope) = match bug.standing {
-        Standing::Fixed { kernel, commit } => return format!("fixed in Linux {kernel} by \"{commit}\""),
-        Standing::InVmm { vmm, commit } => return format!("a bug of {vmm}, addressed by \"{commit}\""),
-        Standing::Open(scope) => ("open", scope),
-        Standing::Deliberate(scope) => ("deliberate", scope),
+    let (what, scope) = match bug.status {
+        BugStatus::Fixed { kernel, commit } => return format!("fixed in Linux {kernel} by \"{commit}\""),
+        BugStatus::InVmm { vmm, commit } => return format!("a bug of {vmm}, addressed by \"{commit}\""),
+        BugStatus::Open(scope) => ("open", scope),
+        BugStatus::Deliberate(scope) => ("deliberate", scope),
     };
     let vendor = scope.vendor.map_or("", |vendor| if vendor == Vendor::Intel { " on Intel" } else { " on AMD" });
     let mode = scope.mode.map_or(String::new(), |mode| format!(", {}", mode.name()));
@@ -124,14 +129,14 @@ pub fn standing(bug: &Bug) -> String {
 
 #[cfg(test)]
 mod tests {
-    use pmucheck_guest::{Basis, Ledger, Scope};
+    use pmucheck_guest::{Basis, Observer, Scope};
     use rstest::rstest;
 
     use super::*;
 
     const OPEN: Bug =
-        Bug { id: "open", summary: "", standing: Standing::Open(Scope::INTEL.in_mode(PmuMode::PerfBased)) };
-    const FIXED: Bug = Bug { id: "fixed", summary: "", standing: Standing::Fixed { kernel: "6.9", commit: "" } };
+        Bug { id: "open", summary: "", status: BugStatus::Open(Scope::INTEL.in_mode(PmuMode::PerfBased)) };
+    const FIXED: Bug = Bug { id: "fixed", summary: "", status: BugStatus::Fixed { kernel: "6.9", commit: "" } };
     const RECORDED: Recognition = Recognition::Kvm(Vendor::Intel, PmuMode::PerfBased);
 
     #[rstest]
@@ -148,11 +153,11 @@ mod tests {
         #[case] recognition: Recognition,
         #[case] status: Status,
     ) {
-        let ledger = Ledger::new(1, true);
-        ledger.observe("a", Shown::Count).expect_eq(5, Basis::Kvm("")).bug(&OPEN, 6).bug(&FIXED, 7);
-        ledger.observe("b", Shown::Count).expect_eq(0, Basis::Kvm(""));
+        let observer = Observer::new(1, true);
+        observer.observe("a", Shown::Count).expect_eq(5, Basis::Kvm("")).bug(&OPEN, 6).bug(&FIXED, 7);
+        observer.observe("b", Shown::Count).expect_eq(0, Basis::Kvm(""));
         let observations = Observations(vec![0, seen[0], seen[1]]);
-        let result = CaseResult::new("a.b.c".into(), true).judged(&ledger.finish(), &observations, recognition);
+        let result = CaseResult::new("a.b.c".into(), true).judged(&observer.finish(), &observations, recognition);
         assert_eq!((result.status, result.checks), (status, 2));
     }
 }

@@ -3,10 +3,11 @@
 use pmucheck::backend::x86::OnMachines;
 use pmucheck::backend::{kvm, model};
 use pmucheck::choice::Choice;
-use pmucheck::report::{CaseResult, Status};
+use pmucheck::result::{CaseResult, Status};
 use pmucheck_cases::Tier;
 use pmucheck_guest::Basis;
-use pmucheck_guest::x86::{Guest, driver};
+use pmucheck_guest::x86::Guest;
+use pmucheck_machine::driver;
 use pmucheck_profiles::{Msr, Profile};
 
 type Body = fn(&mut Guest);

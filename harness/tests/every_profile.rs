@@ -4,7 +4,7 @@ use std::thread;
 
 use pmucheck::backend::{self, model};
 use pmucheck::choice::Choice;
-use pmucheck::report::Status;
+use pmucheck::result::Status;
 use pmucheck_cases::Tier;
 use pmucheck_profiles::Profile;
 

@@ -8,7 +8,7 @@ use pmucheck::backend::x86::Plan;
 use pmucheck::choice::Choice;
 use pmucheck_cases::x86::Case;
 use pmucheck_cases::{Group, Tier, power, selects, x86};
-use pmucheck_guest::Sheet;
+use pmucheck_guest::Expectations;
 use pmucheck_profiles::Profile;
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/cases.md");
@@ -27,20 +27,20 @@ case's citations, expectations and payload.
   [the lab](lab.md). No case has run on a physical PMU.
 ";
 
-fn bases(sheets: impl Iterator<Item = Sheet>) -> String {
+fn bases(expectations: impl Iterator<Item = Expectations>) -> String {
     let kinds: BTreeSet<_> =
-        sheets.flat_map(|sheet| sheet.expectations).map(|expectation| expectation.basis.kind()).collect();
+        expectations.flat_map(|expectations| expectations.list).map(|expectation| expectation.basis.kind()).collect();
     Vec::from_iter(kinds).join(", ")
 }
 
 fn x86_row(case: &Case, plans: &[Plan], faults: &str, on_kvm: &BTreeSet<&str>) -> String {
     let title = case.title.to_string();
-    let sheets = |plan: &Plan| {
+    let expectations = |plan: &Plan| {
         let items = plan.items(&Choice::new([&title], Tier::Quick));
-        Some(bases(items.iter().filter_map(|item| Some(plan.payload(&item.variant).ok()?.sheet))))
+        Some(bases(items.iter().filter_map(|item| Some(plan.payload(&item.variant).ok()?.expectations))))
             .filter(|kinds| !kinds.is_empty())
     };
-    let basis = plans.iter().find_map(sheets).unwrap_or_else(|| panic!("no CPU here can run {title}"));
+    let basis = plans.iter().find_map(expectations).unwrap_or_else(|| panic!("no CPU here can run {title}"));
     let fault = faults.lines().filter_map(|line| line.split_once(' ')).find(|(_, id)| selects(&title, id));
     let failure =
         fault.map(|(name, _)| format!("`{name}`")).or(case.failing_run.map(str::to_owned)).unwrap_or_default();
@@ -66,7 +66,7 @@ fn page() -> Result<String, std::fmt::Error> {
     for variants in Vec::from_iter(power::variants()).chunk_by(|one, next| one.title == next.title) {
         let payloads =
             variants.iter().flat_map(|variant| cpus.iter().map(|cpu| variant.payload(cpu.power().unwrap(), None)));
-        let (title, basis) = (variants[0].title, bases(payloads.flatten().map(|payload| payload.sheet)));
+        let (title, basis) = (variants[0].title, bases(payloads.flatten().map(|payload| payload.expectations)));
         writeln!(page, "| `{title}` | {} | {basis} |", title.claim())?;
     }
     Ok(page)

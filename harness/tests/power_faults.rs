@@ -67,7 +67,7 @@ fn faults(id: &str) -> Vec<StuckBits> {
 fn misses(qemu: &Qemu, pmu: &Pmu, variant: Variant, fault: Option<StuckBits>) -> Option<usize> {
     let payload = variant.payload(pmu, fault).ok()?;
     let run = qemu.boot(&payload, &AtomicBool::new(false)).unwrap().unwrap();
-    Some(payload.sheet.expectations.iter().filter_map(|expectation| expectation.miss(&run.observations)).count())
+    Some(payload.expectations.list.iter().filter_map(|expectation| expectation.miss(&run.observations)).count())
 }
 
 #[rstest]

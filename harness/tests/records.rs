@@ -3,7 +3,8 @@
 use pmucheck_cases::x86::cases;
 use pmucheck_cases::{Group, Tier};
 use pmucheck_guest::x86::Platform;
-use pmucheck_guest::x86::driver::{self, Ending};
+use pmucheck_guest::x86::protocol::Ending;
+use pmucheck_machine::driver;
 use pmucheck_model::{Model, Options};
 use pmucheck_profiles::{Lbr, LegacyLbr, Pmu, Profile, Signature};
 use rstest::rstest;

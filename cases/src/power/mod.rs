@@ -82,7 +82,7 @@ mod tests {
             let id = variant.id();
             assert!(variant.title.claim().ends_with('.'), "{id} needs a doc comment");
             let payloads = profiles.iter().filter_map(|profile| variant.payload(profile.power().unwrap(), None).ok());
-            assert!(payloads.map(|payload| payload.sheet.expectations.len()).min() > Some(0), "{id} checks nothing");
+            assert!(payloads.map(|payload| payload.expectations.list.len()).min() > Some(0), "{id} checks nothing");
             assert!(ids.insert(id.clone()), "{id} is there twice");
         }
     }

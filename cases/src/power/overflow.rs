@@ -6,8 +6,9 @@ use pmucheck_guest::{Basis, Value};
 use pmucheck_profiles::power::{Code, Isa, Mmcr0, Pmc, Pmu, Spr};
 
 use super::freeze::expect_frozen;
-use super::measure::{COUNTERS, FROZEN, MMCR0, MMCR1, PASSES, RUNNING};
-use super::measure::{expect_fields, program, program_instructions, spin, zero_counters};
+use super::measure::{
+    COUNTERS, FROZEN, MMCR0, MMCR1, PASSES, RUNNING, expect_fields, program, program_instructions, spin, zero_counters,
+};
 use super::{Case, Variants};
 
 pub const CASES: &[Case] = &[

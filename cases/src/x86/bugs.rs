@@ -1,22 +1,22 @@
 //! The bugs of KVM that pmucheck recognises. The case that shows one states its exact symptom.
 
 use pmucheck_guest::PmuMode::{Mediated, PerfBased};
-use pmucheck_guest::{Bug, Scope, Standing};
+use pmucheck_guest::{Bug, BugStatus, Scope};
 
 const fn fixed(id: &'static str, kernel: &'static str, commit: &'static str, summary: &'static str) -> Bug {
-    Bug { id, summary, standing: Standing::Fixed { kernel, commit } }
+    Bug { id, summary, status: BugStatus::Fixed { kernel, commit } }
 }
 
 const fn in_qemu(id: &'static str, commit: &'static str, summary: &'static str) -> Bug {
-    Bug { id, summary, standing: Standing::InVmm { vmm: "QEMU", commit } }
+    Bug { id, summary, status: BugStatus::InVmm { vmm: "QEMU", commit } }
 }
 
 const fn open(id: &'static str, scope: Scope, summary: &'static str) -> Bug {
-    Bug { id, summary, standing: Standing::Open(scope) }
+    Bug { id, summary, status: BugStatus::Open(scope) }
 }
 
 const fn deliberate(id: &'static str, scope: Scope, summary: &'static str) -> Bug {
-    Bug { id, summary, standing: Standing::Deliberate(scope) }
+    Bug { id, summary, status: BugStatus::Deliberate(scope) }
 }
 
 pub const ENTER_LEAVE_ARE_BRANCHES: Bug = fixed(

@@ -6,7 +6,7 @@ use pmucheck_guest::x86::{Guest, Payload, Platform};
 use pmucheck_profiles::Pmu;
 
 use super::event_file::ListedEvent;
-use super::sweep::{Craft, Sweep};
+use super::sweep::{CraftedCpuid, Sweep};
 use crate::{Tier, Title};
 
 /// A requirement on the guest's PMU, and what to say when it is not met.
@@ -109,7 +109,7 @@ impl Case {
         // A crafted CPUID that the case does not apply to is no variant of it.
         chosen.retain(|craft| self.needs.is_empty() || self.unmet_need(&craft.apply(base)).is_none());
         if chosen.is_empty() || !self.only_crafted && tier != Tier::Selftest {
-            chosen.insert(0, Craft::default());
+            chosen.insert(0, CraftedCpuid::default());
         }
         let forms: &[bool] = if self.has_emulated_variant { &[false, true] } else { &[false] };
         let in_form = |&emulated| {
@@ -127,14 +127,14 @@ impl Case {
 pub struct Variant {
     pub case: &'static Case,
     pub emulated: bool,
-    craft: Craft,
+    craft: CraftedCpuid,
     /// The event of a file that it checks.
     event: Option<Arc<ListedEvent>>,
 }
 
 impl Variant {
     pub(super) fn of_event(case: &'static Case, event: Arc<ListedEvent>) -> Self {
-        Self { case, emulated: false, craft: Craft::default(), event: Some(event) }
+        Self { case, emulated: false, craft: CraftedCpuid::default(), event: Some(event) }
     }
 
     /// The name of the event of a file that it checks. Each such variant has a payload of its own.

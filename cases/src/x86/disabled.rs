@@ -97,6 +97,6 @@ fn expect_no_counter(pmu: &Pmu, g: &mut Guest) {
         let read = g.try_rdpmc(counter);
         read.value.expect_eq(0, OFF);
         let bug = if is_amd_vmm { &bugs::QEMU_PMU_OFF_IGNORED } else { &bugs::AMD_RDPMC_WITHOUT_PMU };
-        read.fault.expect_gp(basis::PMU_DISABLE).bug_if(!pmu.is_intel(), bug, Fault::NONE);
+        read.fault.expect_gp(basis::PMU_DISABLE).bug_if(!pmu.is_intel(), bug, Exception::NONE);
     }
 }

@@ -116,7 +116,7 @@ pub(super) fn exists_if_enumerated(pmu: &Pmu, g: &mut Guest, counter: Counter) {
         }
         let fast = RdpmcSelector::from_bits(RdpmcSelector::from(counter).into_bits() | 1 << 31);
         let bug = if pmu.is_intel() { &bugs::FAST_RDPMC } else { &bugs::AMD_RDPMC_IGNORES_FLAGS };
-        g.with_emulation(emulated, |g| g.try_rdpmc(fast)).fault.expect_gp(basis::RDPMC).bug(bug, Fault::NONE);
+        g.with_emulation(emulated, |g| g.try_rdpmc(fast)).fault.expect_gp(basis::RDPMC).bug(bug, Exception::NONE);
     }
     g.context("");
     if present {

@@ -18,7 +18,7 @@ fn fill_counters(pmu: &Pmu, g: &mut Guest) {
     pmu.counters().for_each(|counter| g.wrmsr(pmu.counter_msr(counter), distinct_value(pmu, counter)));
 }
 
-fn try_selector(g: &mut Guest, selector: u32) -> Fault {
+fn try_selector(g: &mut Guest, selector: u32) -> Exception {
     g.in_variant_form(|g| g.try_rdpmc(RdpmcSelector::from_bits(selector))).fault
 }
 
@@ -68,7 +68,7 @@ fn unknown_type_faults(pmu: &Pmu, g: &mut Guest) {
     let has_metrics = pmu.capabilities.is_some_and(|capabilities| capabilities.perf_metrics());
     for kind in (0..14).map(|bit| 1 << bit).filter(|&kind| kind != RdpmcSelector::METRICS || !has_metrics) {
         let fault = try_selector(g, RdpmcSelector::new().with_kind(kind).into()).expect_gp(basis::RDPMC);
-        fault.bug_if(kind == 1, &bugs::VMWARE_PSEUDO_COUNTERS, Fault::NONE);
+        fault.bug_if(kind == 1, &bugs::VMWARE_PSEUDO_COUNTERS, Exception::NONE);
         try_selector(g, RdpmcSelector::new().with_kind(kind | RdpmcSelector::FIXED).into()).expect_gp(basis::RDPMC);
     }
 }
@@ -84,7 +84,7 @@ fn fast_bit_faults(pmu: &Pmu, g: &mut Guest) {
         for flag in flags {
             try_selector(g, RdpmcSelector::from(counter).into_bits() | flag)
                 .expect_gp(basis::RDPMC)
-                .bug(bug, Fault::NONE);
+                .bug(bug, Exception::NONE);
         }
     }
 }

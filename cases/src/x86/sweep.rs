@@ -7,7 +7,7 @@ use pmucheck_profiles::{AmdFeatures, Event, EventSet, ExtendedLeaf, Pmu, low_bit
 use crate::Tier;
 
 /// The crafted CPUIDs of a tier other than quick, given the PMU that the profile gets.
-pub type Sweep = fn(&Pmu, Tier) -> Vec<Craft>;
+pub type Sweep = fn(&Pmu, Tier) -> Vec<CraftedCpuid>;
 
 /// One field that a sweep turns.
 pub struct Axis {
@@ -126,9 +126,9 @@ fn set_version(pmu: &mut Pmu, version: u64) {
 
 /// Settings that are applied to a PMU in order.
 #[derive(Clone, Default)]
-pub struct Craft(Vec<(&'static Axis, u64)>);
+pub struct CraftedCpuid(Vec<(&'static Axis, u64)>);
 
-impl Craft {
+impl CraftedCpuid {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -144,7 +144,7 @@ impl Craft {
     }
 }
 
-impl fmt::Display for Craft {
+impl fmt::Display for CraftedCpuid {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         for (index, (Axis { tag, .. }, value)) in self.0.iter().enumerate() {
             let separator = if index == 0 { "" } else { "_" };
@@ -160,30 +160,30 @@ impl fmt::Display for Craft {
 
 /// Every combination of values, built up one axis at a time.
 pub trait Grid {
-    fn by(self, axis: &'static Axis, values: impl IntoIterator<Item = impl Into<u64>>) -> Vec<Craft>;
+    fn by(self, axis: &'static Axis, values: impl IntoIterator<Item = impl Into<u64>>) -> Vec<CraftedCpuid>;
 }
 
-impl Grid for Vec<Craft> {
-    fn by(self, axis: &'static Axis, values: impl IntoIterator<Item = impl Into<u64>>) -> Vec<Craft> {
+impl Grid for Vec<CraftedCpuid> {
+    fn by(self, axis: &'static Axis, values: impl IntoIterator<Item = impl Into<u64>>) -> Vec<CraftedCpuid> {
         let settings: Vec<_> = values.into_iter().map(|value| (axis, value.into())).collect();
         self.iter()
-            .flat_map(|craft| settings.iter().map(|setting| Craft([&craft.0[..], &[*setting]].concat())))
+            .flat_map(|craft| settings.iter().map(|setting| CraftedCpuid([&craft.0[..], &[*setting]].concat())))
             .collect()
     }
 }
 
-pub fn grid() -> Vec<Craft> {
-    vec![Craft::default()]
+pub fn grid() -> Vec<CraftedCpuid> {
+    vec![CraftedCpuid::default()]
 }
 
 /// Each version from `lowest`, with full-width writes off and on. Upstream's test stops at version 5.
-fn versions_and_writes(base: &Pmu, tier: Tier, lowest: u8) -> Vec<Craft> {
+fn versions_and_writes(base: &Pmu, tier: Tier, lowest: u8) -> Vec<CraftedCpuid> {
     let versions = grid().by(VERSION, lowest..=if tier == Tier::Selftest { 5 } else { 6 });
     versions.by(FULL_WIDTH_WRITES, 0..=u8::from(base.has_full_width_writes()))
 }
 
 /// AMD with and without the core extension and PerfMonV2, and with the counts that PerfMonV2 can state.
-fn amd_generations(base: &Pmu, counts: impl IntoIterator<Item = u8>) -> Vec<Craft> {
+fn amd_generations(base: &Pmu, counts: impl IntoIterator<Item = u8>) -> Vec<CraftedCpuid> {
     let without_v2 = grid().by(VERSION, [1u8]).by(CORE_EXTENSION, 0..=u8::from(base.amd.core_extension));
     let counts = counts.into_iter().filter(|&count| count <= base.general.count);
     let v2 = || grid().by(VERSION, (base.version >= 2).then_some(2u8));
@@ -191,9 +191,9 @@ fn amd_generations(base: &Pmu, counts: impl IntoIterator<Item = u8>) -> Vec<Craf
 }
 
 /// The older kinds of PMU that the backend can give, in which other registers do the same job.
-pub fn generations(base: &Pmu, _: Tier) -> Vec<Craft> {
+pub fn generations(base: &Pmu, _: Tier) -> Vec<CraftedCpuid> {
     if !base.is_intel() {
-        let is_other = |craft: &Craft| craft.apply(base) != *base;
+        let is_other = |craft: &CraftedCpuid| craft.apply(base) != *base;
         return amd_generations(base, [2]).into_iter().filter(is_other).collect();
     }
     let older = grid().by(VERSION, [1u8, 2].into_iter().filter(|&version| version < base.version));
@@ -201,7 +201,7 @@ pub fn generations(base: &Pmu, _: Tier) -> Vec<Craft> {
 }
 
 /// Every version, also above the backend's, by every count of counters.
-pub fn shapes(base: &Pmu, tier: Tier) -> Vec<Craft> {
+pub fn shapes(base: &Pmu, tier: Tier) -> Vec<CraftedCpuid> {
     if !base.is_intel() {
         return amd_generations(base, 0..=6);
     }
@@ -213,14 +213,14 @@ pub fn shapes(base: &Pmu, tier: Tier) -> Vec<Craft> {
     [counts, grid().by(TSX, base.tsx.then_some(0u8))].concat()
 }
 
-pub fn general_counts(base: &Pmu, tier: Tier) -> Vec<Craft> {
+pub fn general_counts(base: &Pmu, tier: Tier) -> Vec<CraftedCpuid> {
     if !base.is_intel() {
         return if tier == Tier::Selftest { Vec::new() } else { amd_generations(base, 0..=6) };
     }
     versions_and_writes(base, tier, 0).by(GENERAL_COUNTERS, 0..=base.general.count.min(8))
 }
 
-pub fn fixed_counts_and_masks(base: &Pmu, tier: Tier) -> Vec<Craft> {
+pub fn fixed_counts_and_masks(base: &Pmu, tier: Tier) -> Vec<CraftedCpuid> {
     let fixed = base.fixed.count.min(3);
     let shared = versions_and_writes(base, tier, 0).by(FIXED_COUNTERS, 0..=fixed).by(FIXED_MASK, 0..1u8 << fixed);
     // Further fixed counters have registers only at the backend's own version.
@@ -235,7 +235,7 @@ fn single_events() -> impl Iterator<Item = u64> {
 }
 
 /// EBX lengths and masks. Upstream's masks are these bytes, repeated and cut to 13 bits.
-pub fn event_masks(base: &Pmu, tier: Tier) -> Vec<Craft> {
+pub fn event_masks(base: &Pmu, tier: Tier) -> Vec<CraftedCpuid> {
     if !base.is_intel() {
         return if tier == Tier::Selftest { Vec::new() } else { amd_generations(base, 1..=6) };
     }
@@ -253,7 +253,7 @@ pub fn event_masks(base: &Pmu, tier: Tier) -> Vec<Craft> {
 }
 
 /// Each event hidden by its bit, and all of them by a length of zero.
-pub fn hidden_events(base: &Pmu, _: Tier) -> Vec<Craft> {
+pub fn hidden_events(base: &Pmu, _: Tier) -> Vec<CraftedCpuid> {
     if !base.is_intel() {
         return Vec::new();
     }
@@ -262,22 +262,22 @@ pub fn hidden_events(base: &Pmu, _: Tier) -> Vec<Craft> {
 }
 
 /// Counters narrower than the backend's, with the two kinds differing.
-pub fn narrow_widths(base: &Pmu, _: Tier) -> Vec<Craft> {
+pub fn narrow_widths(base: &Pmu, _: Tier) -> Vec<CraftedCpuid> {
     let fits = |&(general, fixed): &(u8, u8)| base.is_intel() && general.max(fixed) < base.general.width;
     let widths = [(40, 44), (47, 33), (32, 36)].into_iter().filter(fits);
     widths.flat_map(|(general, fixed)| grid().by(GENERAL_WIDTH, [general]).by(FIXED_WIDTH, [fixed])).collect()
 }
 
-pub fn version_zero(base: &Pmu, _: Tier) -> Vec<Craft> {
+pub fn version_zero(base: &Pmu, _: Tier) -> Vec<CraftedCpuid> {
     grid().by(VERSION, base.is_intel().then_some(0u8))
 }
 
-pub fn without_pdcm(base: &Pmu, _: Tier) -> Vec<Craft> {
+pub fn without_pdcm(base: &Pmu, _: Tier) -> Vec<CraftedCpuid> {
     grid().by(PDCM, base.capabilities.map(|_| 0u8))
 }
 
 /// Each of Intel's versions, also above the backend's, or each of AMD's generations.
-pub fn versions(base: &Pmu, tier: Tier) -> Vec<Craft> {
+pub fn versions(base: &Pmu, tier: Tier) -> Vec<CraftedCpuid> {
     if !base.is_intel() {
         return generations(base, tier);
     }
@@ -285,36 +285,36 @@ pub fn versions(base: &Pmu, tier: Tier) -> Vec<Craft> {
 }
 
 /// The versions, and AnyThread with its deprecation turned the other way.
-pub fn any_thread(base: &Pmu, tier: Tier) -> Vec<Craft> {
+pub fn any_thread(base: &Pmu, tier: Tier) -> Vec<CraftedCpuid> {
     let turned = grid().by(VERSION, [base.version.max(3)]).by(ANY_THREAD_DEPRECATED, [!base.any_thread_deprecated]);
     [versions(base, tier), turned].concat()
 }
 
 /// Leaf 0x23 with each choice of the second unit mask and the equality flag, whether or not the backend has them.
-pub fn select_extensions(_: &Pmu, _: Tier) -> Vec<Craft> {
+pub fn select_extensions(_: &Pmu, _: Tier) -> Vec<CraftedCpuid> {
     grid().by(UMASK2, [false, true]).by(EQUAL_FLAG, [false, true])
 }
 
 /// Bitmaps with holes in leaf 0x23, Clearwater Forest's among them, whether or not the backend has that leaf.
-pub fn sparse_bitmaps(_: &Pmu, _: Tier) -> Vec<Craft> {
+pub fn sparse_bitmaps(_: &Pmu, _: Tier) -> Vec<CraftedCpuid> {
     let maps = [(0xffu16, 0x77u8), (0xa5, 0x55), (0x35b, 0x2a), (0x02, 0x40)];
     let craft = |(general, fixed)| grid().by(EXTENDED_GENERAL_MASK, [general]).by(EXTENDED_FIXED_MASK, [fixed]);
     maps.into_iter().flat_map(craft).collect()
 }
 
-pub fn versions_and_holes(base: &Pmu, tier: Tier) -> Vec<Craft> {
+pub fn versions_and_holes(base: &Pmu, tier: Tier) -> Vec<CraftedCpuid> {
     [versions(base, tier), sparse_bitmaps(base, tier)].concat()
 }
 
 /// AMD with and without the flags for the L3 and data-fabric counters, whether or not the backend has them.
-pub fn uncore(base: &Pmu, _: Tier) -> Vec<Craft> {
+pub fn uncore(base: &Pmu, _: Tier) -> Vec<CraftedCpuid> {
     let l3 = grid().by(L3_COUNTERS, [0, AmdFeatures::L3_COUNTERS]);
     let crafts = l3.by(FABRIC_COUNTERS, [0, AmdFeatures::IMPLIED_FABRIC_COUNTERS]);
     crafts.into_iter().filter(|craft| craft.apply(base) != *base).collect()
 }
 
 /// Each way in which a VMM can withhold the branch records.
-pub fn without_lbr(base: &Pmu, tier: Tier) -> Vec<Craft> {
+pub fn without_lbr(base: &Pmu, tier: Tier) -> Vec<CraftedCpuid> {
     match base.lbr_stack() {
         None => Vec::new(),
         Some(stack) if stack.is_architectural => grid().by(LBR, [0u8]),
@@ -323,7 +323,7 @@ pub fn without_lbr(base: &Pmu, tier: Tier) -> Vec<Craft> {
 }
 
 /// The same for PEBS.
-pub fn without_pebs(base: &Pmu, tier: Tier) -> Vec<Craft> {
+pub fn without_pebs(base: &Pmu, tier: Tier) -> Vec<CraftedCpuid> {
     let no_format = grid().by(PEBS, base.pebs().map(|_| 0u8));
     let no_capabilities = base.pebs().map_or_else(Vec::new, |_| without_pdcm(base, tier));
     [no_format.clone(), no_format.by(DEBUG_STORE, [0u8]), no_capabilities].concat()

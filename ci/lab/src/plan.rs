@@ -1,9 +1,7 @@
 //! Turns commands into steps for the runner, with the files that they read and the places where their results go.
 
 use std::ffi::{OsStr, OsString};
-
 use std::os::unix::ffi::OsStrExt;
-
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};

@@ -4,8 +4,9 @@ use std::sync::LazyLock;
 
 use crate::cpuid::{ArchLbrEax, ArchLbrEbx, ArchLbrEcx};
 use crate::registers::PerfCapabilities;
-use crate::{Event, EventSet, ExtendedLeaf, Field, Layout, Lbr, LegacyLbr, Msr, Pmu, Signature, Vendor};
-use crate::{low_bits, set_bits};
+use crate::{
+    Event, EventSet, ExtendedLeaf, Field, Layout, Lbr, LegacyLbr, Msr, Pmu, Signature, Vendor, low_bits, set_bits,
+};
 
 /// How a value is written, and the most that it may be.
 #[derive(Clone, Copy, PartialEq, Eq)]

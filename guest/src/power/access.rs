@@ -84,7 +84,7 @@ impl Guest {
 
     /// Runs one instruction, and goes on after it if it faults.
     pub fn attempt(&mut self, name: impl Display, instruction: Instruction) -> Attempt {
-        let outcome = self.ledger.observe(name, OUTCOMES);
+        let outcome = self.observer.observe(name, OUTCOMES);
         self.asm(&[addi(ATTEMPT, RESULTS, offset(outcome.slot())), instruction, li(ATTEMPT, 0)]);
         Attempt(outcome)
     }

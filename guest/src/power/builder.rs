@@ -8,7 +8,7 @@ use super::assembler::{Assembler, Tally};
 use super::instruction::*;
 use super::payload::Payload;
 use super::runtime::{self, RESULTS, msr, offset, spr};
-use crate::{Ledger, Shown, Value};
+use crate::{Observer, Shown, Value};
 
 const PAGE: u64 = 4096;
 /// The pass counters of nested loops, outermost first. A hypercall keeps them, and would not keep CTR.
@@ -39,7 +39,7 @@ pub struct StuckBits {
 /// A payload under construction.
 pub struct Guest {
     pub(super) code: Assembler,
-    pub(super) ledger: Ledger,
+    pub(super) observer: Observer,
     pub(super) fault: Option<StuckBits>,
     pub(super) state: State,
     loop_depth: usize,
@@ -51,14 +51,14 @@ impl Guest {
         let mut code = Assembler::default();
         runtime::emit(&mut code);
         code.listing.clear();
-        let ledger = Ledger::new(runtime::slot::RESERVED, false);
-        Self { code, ledger, fault, state: State::Usual, loop_depth: 0, skipped: None }
+        let observer = Observer::new(runtime::slot::RESERVED, false);
+        Self { code, observer, fault, state: State::Usual, loop_depth: 0, skipped: None }
     }
 
     /// The finished payload, or the reason why the case does not apply here.
     pub fn finish(mut self) -> Result<Payload, String> {
         self.code.jump(runtime::FINISH);
-        self.skipped.map_or_else(|| Ok(Payload::new(self.code, self.ledger.finish())), Err)
+        self.skipped.map_or_else(|| Ok(Payload::new(self.code, self.observer.finish())), Err)
     }
 
     /// Gives up on the case because a requirement is not met. The first reason is kept.
@@ -68,7 +68,7 @@ impl Guest {
 
     /// Says what is going on, for the messages of all expectations up to the next call.
     pub fn context(&mut self, context: impl Display) {
-        self.ledger.set_context(context);
+        self.observer.set_context(context);
     }
 
     pub fn here(&self) -> u64 {
@@ -175,7 +175,7 @@ impl Guest {
 
     /// Observes a register as it is now.
     pub fn observe(&mut self, register: Gpr, name: impl Display, shown: Shown) -> Value {
-        let value = self.ledger.observe(name, shown);
+        let value = self.observer.observe(name, shown);
         self.asm(&[std(register, offset(value.slot()), RESULTS)]);
         value
     }

@@ -3,12 +3,12 @@
 use super::assembler::Assembler;
 use super::instruction::Instruction;
 use super::runtime::{LAST_LINE, RESULT_PAGE, SLOT_COUNT, slot};
-use crate::{Observations, Sheet};
+use crate::{Expectations, Observations};
 
 pub struct Payload {
     /// For QEMU's `-bios`.
     pub image: Vec<u8>,
-    pub sheet: Sheet,
+    pub expectations: Expectations,
     instructions: Vec<(u64, Instruction)>,
 }
 
@@ -21,12 +21,12 @@ pub struct Run {
 }
 
 impl Payload {
-    pub(super) fn new(mut code: Assembler, sheet: Sheet) -> Self {
+    pub(super) fn new(mut code: Assembler, expectations: Expectations) -> Self {
         assert!(code.here() <= RESULT_PAGE, "the image runs into the result page");
         let instructions = std::mem::take(&mut code.listing);
         let mut image = code.into_bytes();
-        image[SLOT_COUNT as usize..][..8].copy_from_slice(&u64::from(sheet.slots).to_be_bytes());
-        Self { image, sheet, instructions }
+        image[SLOT_COUNT as usize..][..8].copy_from_slice(&u64::from(expectations.slots).to_be_bytes());
+        Self { image, expectations, instructions }
     }
 
     /// The case's own code, without the runtime.
@@ -46,7 +46,7 @@ impl Payload {
         }
         let mut words: Vec<_> =
             lines.map_while(|line| u64::from_str_radix(line, 16).ok().filter(|_| line.len() == 16)).collect();
-        if words.len() != self.sheet.slots as usize {
+        if words.len() != self.expectations.slots as usize {
             return Err("the guest's results are incomplete".to_owned());
         }
         words.reverse();
@@ -68,8 +68,11 @@ mod tests {
 
     #[test]
     fn only_a_whole_record_without_a_stray_interrupt_is_a_run() {
-        let payload =
-            Payload { image: Vec::new(), sheet: Sheet { slots: 4, ..Sheet::default() }, instructions: Vec::new() };
+        let payload = Payload {
+            image: Vec::new(),
+            expectations: Expectations { slots: 4, ..Expectations::default() },
+            instructions: Vec::new(),
+        };
         let read = |words: &[u64], end: &str| {
             payload.read(&(words.iter().map(|word| format!("{word:016x}\n")).collect::<String>() + end))
         };

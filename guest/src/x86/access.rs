@@ -14,9 +14,9 @@ use crate::{Basis, Check, Shown, Value};
 
 /// The exception that an instruction raised, as its vector.
 #[must_use = "a fault is only checked by one of its expect methods"]
-pub struct Fault(pub Value);
+pub struct Exception(pub Value);
 
-impl Fault {
+impl Exception {
     pub const NONE: u64 = 0;
     pub const INVALID_OPCODE: u64 = 6;
     pub const GENERAL_PROTECTION: u64 = 13;
@@ -45,13 +45,13 @@ impl Fault {
 /// A read that may fault. After a fault its value is zero.
 #[must_use]
 pub struct Attempt {
-    pub fault: Fault,
+    pub fault: Exception,
     pub value: Value,
 }
 
 impl Guest<'_> {
     /// Runs `body`, and goes on after it if it raises an exception.
-    pub fn attempt(&mut self, name: impl Display, body: impl FnOnce(&mut Self)) -> Fault {
+    pub fn attempt(&mut self, name: impl Display, body: impl FnOnce(&mut Self)) -> Exception {
         let resume = self.with_emulation(false, |g| {
             g.asm(|a| a.xor(FAULT, FAULT));
             g.code.load_forward_address(RESUME)
@@ -59,7 +59,7 @@ impl Guest<'_> {
         body(self);
         self.code.resolve(resume);
         self.native_asm(|a| a.xor(RESUME, RESUME));
-        Fault(self.observe(FAULT, name, Fault::SHOWN))
+        Exception(self.observe(FAULT, name, Exception::SHOWN))
     }
 
     /// Writes a register. A fault ends the payload as a failure.
@@ -86,7 +86,7 @@ impl Guest<'_> {
         self.asm(|a| a.wrmsr());
     }
 
-    pub fn try_wrmsr(&mut self, msr: Msr, value: impl Into<u64>) -> Fault {
+    pub fn try_wrmsr(&mut self, msr: Msr, value: impl Into<u64>) -> Exception {
         let value = value.into();
         self.attempt(Note::Wrmsr(msr, value), |g| g.wrmsr(msr, value))
     }

@@ -14,7 +14,7 @@ use super::layout::{self, address_of, selector, vector};
 use super::payload::Note;
 use super::runtime::{RESUME, RUNTIME, slot};
 use super::{Assembler, Payload, Platform, Services, Tally, protocol};
-use crate::{Ledger, Shown, Slot, Value};
+use crate::{Observer, Shown, Slot, Value};
 
 /// The pass counters of nested loops, outermost first.
 const LOOP_COUNTERS: [AsmRegister32; 3] = [r12d, r13d, r11d];
@@ -23,7 +23,7 @@ const LOOP_COUNTERS: [AsmRegister32; 3] = [r12d, r13d, r11d];
 pub struct Guest<'a> {
     platform: &'a Platform,
     pub(super) code: Assembler,
-    pub(super) ledger: Ledger,
+    pub(super) observer: Observer,
     pub(super) notes: Vec<(u64, Note)>,
     pub(super) script: Script,
     pub(super) needs: Services,
@@ -39,7 +39,7 @@ impl<'a> Guest<'a> {
         let mut guest = Self {
             platform,
             code: Assembler::at(layout::CODE.start),
-            ledger: Ledger::new(protocol::RESERVED_SLOTS, platform.kvm_rules),
+            observer: Observer::new(protocol::RESERVED_SLOTS, platform.kvm_rules),
             notes: Vec::new(),
             script: Script::default(),
             needs: Services::default(),
@@ -79,11 +79,15 @@ impl<'a> Guest<'a> {
             return Err(reason);
         }
         self.asm(|a| a.jmp(RUNTIME.finish));
-        let sheet = self.ledger.finish();
-        if sheet.expectations.is_empty() {
-            return Err(sheet.not_verified.first().cloned().unwrap_or("has nothing to check on this PMU".into()));
+        let expectations = self.observer.finish();
+        if expectations.list.is_empty() {
+            return Err(expectations
+                .not_verified
+                .first()
+                .cloned()
+                .unwrap_or("has nothing to check on this PMU".into()));
         }
-        Ok(Payload::new(self.code.into_bytes(), &self.data, sheet, self.script, self.needs, self.notes))
+        Ok(Payload::new(self.code.into_bytes(), &self.data, expectations, self.script, self.needs, self.notes))
     }
 
     pub fn platform(&self) -> &'a Platform {
@@ -113,12 +117,12 @@ impl<'a> Guest<'a> {
 
     /// Lists a part of the claim as not verified here. The text should say how to get it verified.
     pub fn not_verified(&mut self, what_and_how: impl Display) {
-        self.ledger.not_verified(what_and_how);
+        self.observer.not_verified(what_and_how);
     }
 
     /// Says what is going on, for the messages of all expectations up to the next call.
     pub fn context(&mut self, context: impl Display) {
-        self.ledger.set_context(context);
+        self.observer.set_context(context);
     }
 
     /// Appends instructions. Branch targets are addresses, such as those from [`Self::here`].
@@ -254,7 +258,7 @@ impl<'a> Guest<'a> {
 
     /// A value in a new slot, which holds zero until the payload or the host writes it.
     pub fn variable(&mut self, name: impl Display, shown: Shown) -> Value {
-        self.ledger.observe(name, shown)
+        self.observer.observe(name, shown)
     }
 
     /// A value that the payload stores, for use in a difference.

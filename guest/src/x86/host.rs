@@ -5,7 +5,7 @@ use std::fmt;
 use iced_x86::code_asm::*;
 use pmucheck_profiles::{Encoding, Msr, Pmu};
 
-use super::machine::Start;
+use super::layout::Start;
 use super::payload::Note;
 use super::protocol::{Hypercall, PORT};
 use super::runtime::{RESUME, slot};

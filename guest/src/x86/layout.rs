@@ -79,3 +79,10 @@ pub mod apic {
     pub const TIMER_DIVIDE: u64 = BASE + 0x3e0;
     pub const DIVIDE_BY_1: u32 = 0b1011;
 }
+
+/// A vCPU starts here, in ring 0 of long mode, with the control registers and tables of this module.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Start {
+    pub rip: u64,
+    pub rsp: u64,
+}

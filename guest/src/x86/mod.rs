@@ -3,22 +3,21 @@
 mod access;
 mod assembler;
 mod builder;
-pub mod driver;
 mod host;
 pub mod image;
 mod interrupts;
 pub mod layout;
-pub mod machine;
 pub mod nested;
 mod payload;
 mod platform;
 pub mod protocol;
 mod runtime;
 
-pub use access::{Attempt, Fault};
+pub use access::{Attempt, Exception};
 pub use assembler::{Assembler, FORCED_EMULATION_PREFIX, Forward, Tally};
 pub use builder::Guest;
 pub use host::{Errno, EventFilter, Host, MaskedEntry, MsrFilter, Peer, PeerVm, Script, Sharing, Step};
 pub use interrupts::Delivery;
+pub use layout::Start;
 pub use payload::Payload;
 pub use platform::{Capacity, Platform, Services};

@@ -8,11 +8,10 @@ use pmucheck_profiles::Msr;
 use pmucheck_profiles::registers::RdpmcSelector;
 
 use super::host::Script;
-use super::layout::{self, address_of};
-use super::machine::Start;
+use super::layout::{self, Start, address_of};
 use super::runtime::RUNTIME;
 use super::{FORCED_EMULATION_PREFIX, Services};
-use crate::Sheet;
+use crate::Expectations;
 use crate::elf::{self, Segment};
 
 /// What an instruction is for.
@@ -42,7 +41,7 @@ pub struct Payload {
     /// Differs between any two payloads of one process, so that a machine can keep what it has worked out for one.
     pub serial: u64,
     pub elf: Vec<u8>,
-    pub sheet: Sheet,
+    pub expectations: Expectations,
     pub script: Script,
     pub needs: Services,
     code: Vec<u8>,
@@ -56,14 +55,14 @@ impl Payload {
     pub(super) fn new(
         code: Vec<u8>,
         data: &[u8],
-        sheet: Sheet,
+        expectations: Expectations,
         script: Script,
         needs: Services,
         notes: Vec<(u64, Note)>,
     ) -> Self {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
-        let checks = check_table(&sheet);
-        let results = 8 * sheet.slots as usize;
+        let checks = check_table(&expectations);
+        let results = 8 * expectations.slots as usize;
         for (size, room) in [
             (code.len(), layout::CODE),
             (data.len(), layout::DATA),
@@ -80,7 +79,7 @@ impl Payload {
         ];
         segments.retain(|segment| !segment.bytes.is_empty());
         let elf = elf::executable(Self::START.rip, &segments);
-        Self { serial: SERIAL.fetch_add(1, Ordering::Relaxed), elf, sheet, script, needs, code, notes }
+        Self { serial: SERIAL.fetch_add(1, Ordering::Relaxed), elf, expectations, script, needs, code, notes }
     }
 
     /// The instruction at `address`, in words. The forced-emulation prefix may lie before that address.
@@ -147,8 +146,8 @@ struct Line {
     note: Option<String>,
 }
 
-fn check_table(sheet: &Sheet) -> Vec<u8> {
-    let entries = sheet.expectations.iter().flat_map(|expectation| {
+fn check_table(expectations: &Expectations) -> Vec<u8> {
+    let entries = expectations.list.iter().flat_map(|expectation| {
         let (reading, wanted) = (expectation.reading, &expectation.wanted);
         [
             address_of(reading.slot) | address_of(reading.minus) << 32,
@@ -157,5 +156,5 @@ fn check_table(sheet: &Sheet) -> Vec<u8> {
             wanted.end() - wanted.start(),
         ]
     });
-    [sheet.expectations.len() as u64].into_iter().chain(entries).flat_map(u64::to_le_bytes).collect()
+    [expectations.list.len() as u64].into_iter().chain(entries).flat_map(u64::to_le_bytes).collect()
 }

@@ -1,9 +1,10 @@
 //! The interpreter and the hypervisor, on payloads whose results are worked out here and not by a case.
 
 use iced_x86::code_asm::*;
-use pmucheck_guest::x86::driver::{self, Ending};
+use pmucheck_guest::x86::protocol::Ending;
 use pmucheck_guest::x86::{Delivery, Guest};
 use pmucheck_guest::{Basis, Shown};
+use pmucheck_machine::driver;
 use pmucheck_model::{Model, Options};
 use pmucheck_profiles::registers::EventSelect;
 use pmucheck_profiles::{Counter, Encoding, Profile, msr};

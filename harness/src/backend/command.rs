@@ -21,7 +21,7 @@ use super::vmm::{self, Ending, Limits, Session};
 use super::x86::Plan;
 use super::{Backend, Explanation, Facts, Outcome, Request};
 use crate::choice::Choice;
-use crate::report::Status;
+use crate::result::Status;
 
 /// Stands for the image's path in a VMM's command line.
 pub const IMAGE: &str = "{image}";

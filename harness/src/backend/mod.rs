@@ -21,12 +21,12 @@ use std::time::Instant;
 use anyhow::Result;
 use indicatif::ProgressBar;
 use pmucheck_cases::Title;
-use pmucheck_guest::Sheet;
+use pmucheck_guest::Expectations;
 use pmucheck_profiles::Pmu;
 
 use self::kernel_log::KernelLog;
 use crate::choice::Choice;
-use crate::report::{AskedAndOffered, CaseResult, Host, ProfileFacts, Report, SCHEMA, Selection};
+use crate::result::{AskedAndOffered, CaseResult, Host, ProfileFacts, Report, SCHEMA, Selection};
 
 /// A place to run cases, already set up for one profile. No backend falls back to another.
 pub trait Backend: Send + Sync {
@@ -47,7 +47,7 @@ pub struct Facts {
 }
 
 pub struct Explanation {
-    pub sheet: Sheet,
+    pub expectations: Expectations,
     pub listing: String,
 }
 

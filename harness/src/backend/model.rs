@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use pmucheck_guest::x86::machine::Machine;
+use pmucheck_machine::Machine;
 use pmucheck_model::{Model, Options};
 use pmucheck_profiles::{Pmu, Profile};
 
 use super::x86::{Machines, OnMachines, Plan};
-use crate::report::Host;
+use crate::result::Host;
 
 pub const DEFAULT_CPU: &str = "all-events";
 

@@ -6,7 +6,7 @@ use pmucheck_profiles::{Pmu, Profile};
 
 use super::Diagnosis;
 use super::x86::{OnMachines, Plan};
-use crate::report::Host;
+use crate::result::Host;
 
 const REASON: &str = "needs x86-64 Linux";
 

@@ -19,7 +19,7 @@ use super::kernel_log::KernelLog;
 use super::vmm::{self, Ending, Limits};
 use super::{Backend, Explanation, Facts, Outcome, Request};
 use crate::choice::Choice;
-use crate::report::{CaseResult, Host, Status};
+use crate::result::{CaseResult, Host, Status};
 use crate::verdict::Recognition;
 
 const PROGRAM: &str = "qemu-system-ppc64";
@@ -84,7 +84,7 @@ impl Qemu {
             Err(reason) => return result.cut_short(Status::Skip, reason),
         };
         match self.boot(&payload, interrupted) {
-            Ok(Ok(run)) => result.judged(&payload.sheet, &run.observations, Recognition::None),
+            Ok(Ok(run)) => result.judged(&payload.expectations, &run.observations, Recognition::None),
             Ok(Err(early_end)) => result.cut_short(Status::Fail, early_end),
             Err(error) => result.cut_short(Status::Error, format!("{error:#}")),
         }
@@ -144,7 +144,7 @@ impl Backend for Qemu {
     fn explain(&self, id: &str) -> Result<Explanation, String> {
         let payload =
             variants().find(|variant| variant.id() == id).ok_or("does not exist")?.payload(&self.pmu, None)?;
-        Ok(Explanation { listing: payload.listing(), sheet: payload.sheet })
+        Ok(Explanation { listing: payload.listing(), expectations: payload.expectations })
     }
 
     fn run(&self, request: &Request) -> Result<Outcome> {

@@ -7,7 +7,8 @@ use anyhow::Context;
 
 use crate::gate::{Baseline, Setup};
 use crate::output;
-use crate::report::{self, Status, counted};
+use crate::result::Status;
+use crate::text::counted;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -26,7 +27,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         Some(path) => Baseline::load(path).context("the output file is left as it is")?,
         None => Baseline::default(),
     };
-    let runs = report::load_whole_runs(&args.runs)?;
+    let runs = crate::load::load_whole_runs(&args.runs)?;
     baseline.record(&runs)?;
     output::write(path, baseline.to_string())?;
     for run in &runs {

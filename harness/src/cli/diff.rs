@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 use crate::gate::Verdict;
 use crate::output;
-use crate::report::{self, Report};
+use crate::result::Report;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -20,7 +20,7 @@ pub struct Args {
 }
 
 fn only_run(path: &Path) -> Result<Report> {
-    let mut runs = report::load(path)?;
+    let mut runs = crate::load::load(path)?;
     ensure!(runs.len() == 1, "{} holds {} runs, and a diff takes one from each file", path.display(), runs.len());
     Ok(runs.remove(0))
 }
@@ -28,6 +28,6 @@ fn only_run(path: &Path) -> Result<Report> {
 pub fn run(args: Args) -> Result<ExitCode> {
     let (old, new) = (only_run(&args.old)?, only_run(&args.new)?);
     let verdict = Verdict::against_run(&new, &old);
-    output::write(None, report::diff::render(&old, &verdict, report::stdout_takes_colour()))?;
+    output::write(None, crate::format::diff::render(&old, &verdict, super::deliver::stdout_takes_colour()))?;
     Ok(verdict.exit().code(false))
 }

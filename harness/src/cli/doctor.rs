@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 
 use super::run::Broken;
 use crate::backend::{Diagnosis, kvm};
-use crate::columns::columns;
 use crate::gate::Exit;
 use crate::output;
+use crate::text::columns;
 
 pub fn run() -> Result<ExitCode> {
     let Diagnosis { facts, problems, is_usable } = kvm::diagnose().context(Broken)?;

@@ -10,8 +10,8 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use pmucheck_profiles::{AnyPmu, Counter, EventFile, FileEvent, Layout, Need, Pmu, Profile, Setting, Unit};
 
 use self::power::{EncodeOptions, PowerEvents, Register};
-use crate::columns::columns;
 use crate::output;
+use crate::text::columns;
 
 #[derive(clap::Args, Debug)]
 pub struct Args {

@@ -44,20 +44,20 @@ pub fn run(args: Args) -> Result<()> {
     Ok(output::write(None, text)?)
 }
 
-fn describe(text: &mut String, Explanation { sheet, listing }: &Explanation, place: &str) -> std::fmt::Result {
+fn describe(text: &mut String, Explanation { expectations, listing }: &Explanation, place: &str) -> std::fmt::Result {
     writeln!(text, "Basis:")?;
-    for basis in sheet.expectations.iter().map(|expectation| expectation.basis).collect::<BTreeSet<_>>() {
+    for basis in expectations.list.iter().map(|expectation| expectation.basis).collect::<BTreeSet<_>>() {
         writeln!(text, "  {}: {}", basis.kind(), basis.citation())?;
     }
-    let symptoms = sheet.expectations.iter().flat_map(|expectation| &expectation.symptoms);
+    let symptoms = expectations.list.iter().flat_map(|expectation| &expectation.symptoms);
     for bug in symptoms.map(|symptom| (symptom.bug.id, symptom.bug)).collect::<BTreeMap<_, _>>().into_values() {
         writeln!(text, "\nRecognises {}, {}:\n  {}", bug.id, verdict::standing(bug), bug.summary)?;
     }
-    for note in &sheet.not_verified {
+    for note in &expectations.not_verified {
         writeln!(text, "\nNot verified: {note}")?;
     }
     writeln!(text, "\nExpectations, for {place}:")?;
-    for expectation in &sheet.expectations {
+    for expectation in &expectations.list {
         writeln!(text, "  {}: {}", expectation.subject, expectation.wanted_in_words())?;
     }
     write!(text, "\nPayload:\n{listing}")

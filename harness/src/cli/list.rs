@@ -6,8 +6,8 @@ use pmucheck_model::Fault;
 
 use super::target::{self, Kind, Target};
 use crate::choice::Choice;
-use crate::columns::columns;
 use crate::output;
+use crate::text::columns;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod baseline;
+mod deliver;
 mod diff;
 mod doctor;
 mod event;

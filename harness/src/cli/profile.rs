@@ -6,8 +6,8 @@ use anyhow::Result;
 use pmucheck_profiles::{Pmu, Profile};
 use serde_json::json;
 
-use crate::columns::columns;
 use crate::output;
+use crate::text::columns;
 
 #[derive(clap::Args, Debug)]
 pub struct Args {

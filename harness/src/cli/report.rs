@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use crate::report::{self, ReportArgs};
+use super::deliver::ReportArgs;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -15,5 +15,5 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    args.report.prepare(&args.runs)?.deliver_all(&report::load_whole_runs(&args.runs)?)
+    args.report.prepare(&args.runs)?.deliver_all(&crate::load::load_whole_runs(&args.runs)?)
 }

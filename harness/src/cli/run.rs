@@ -10,11 +10,12 @@ use indicatif::{ProgressBar, ProgressStyle};
 use pmucheck_cases::Tier;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
+use super::deliver::ReportArgs;
 use super::target::{self, Kind, Opened, Target};
 use crate::backend::{self, Request};
 use crate::choice::Choice;
 use crate::gate::Setup;
-use crate::report::{ReportArgs, Shard};
+use crate::result::Shard;
 
 #[derive(clap::Args)]
 pub struct Args {

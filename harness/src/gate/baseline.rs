@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Setup;
 use super::outcome::{Change, Outcome};
-use crate::report::{CaseResult, Condition, Report, Status, counted};
+use crate::gate::rule::Condition;
+use crate::result::{CaseResult, Report, Status};
+use crate::text::counted;
 
 const SCHEMA: u32 = 1;
 const MAX_BYTES: u64 = 16 << 20;

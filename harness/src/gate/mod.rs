@@ -2,13 +2,16 @@
 
 mod baseline;
 mod exit;
+mod merge;
 mod outcome;
 mod record;
+pub(crate) mod rule;
 mod setup;
 mod verdict;
 
 pub use baseline::{Baseline, Section};
 pub use exit::Exit;
+pub use merge::merge;
 pub use outcome::Change;
 pub use setup::Setup;
 pub use verdict::Verdict;

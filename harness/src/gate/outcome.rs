@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::report::{CaseResult, Miss, Status};
+use crate::result::{CaseResult, Miss, Status};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Outcome {

@@ -7,7 +7,8 @@ use anyhow::{Result, bail, ensure};
 use super::baseline::{Entry, NAMED_VARIANTS, Variants};
 use super::outcome::Outcome;
 use super::{Baseline, Section, Setup};
-use crate::report::{CaseResult, Report, Rule, Status};
+use crate::gate::rule::Rule;
+use crate::result::{CaseResult, Report, Status};
 
 /// A case with more different outcomes than this has those with the same status and bugs pooled in one entry.
 const SEPARATE_OUTCOMES: usize = 8;

@@ -5,7 +5,7 @@ use std::fmt;
 use pmucheck_guest::PmuMode;
 use serde::{Deserialize, Serialize};
 
-use crate::report::{Host, Report};
+use crate::result::{Host, Report};
 
 /// What decides which variants exist and what they should give. The kernel is left out: it is what a gate tests.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

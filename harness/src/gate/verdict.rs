@@ -4,7 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use super::outcome::Outcome;
 use super::{Change, Exit, Section};
-use crate::report::{CaseResult, Report, Status, counted, tally_by};
+use crate::result::{CaseResult, Report, Status, group_by};
+use crate::text::counted;
 
 pub struct Verdict<'a> {
     pub report: &'a Report,
@@ -69,7 +70,7 @@ impl<'a> Verdict<'a> {
                 .results
                 .iter()
                 .filter(|was| !present.contains(was.id.as_str()) && report.selection.selects(&was.id));
-            vanished.extend(tally_by(gone, CaseResult::case).into_iter().map(|(case, gone)| match gone[..] {
+            vanished.extend(group_by(gone, CaseResult::case).into_iter().map(|(case, gone)| match gone[..] {
                 [only] => (only.id.clone(), "this variant".to_owned()),
                 _ => (case.to_owned(), format!("{}, such as {}", counted(gone.len(), "variant"), gone[0].variant())),
             }));

@@ -1,7 +1,7 @@
 //! Recording baselines, and what they notice.
 
 use pmucheck::gate::{Baseline, Exit, Setup};
-use pmucheck::report::*;
+use pmucheck::result::*;
 use pmucheck_guest::PmuMode;
 use rstest::rstest;
 

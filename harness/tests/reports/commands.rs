@@ -4,7 +4,8 @@ use std::fs;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use pmucheck::report::*;
+use pmucheck::load::parse;
+use pmucheck::result::*;
 use rstest::rstest;
 use serde_json::Value;
 use tempfile::TempDir;

@@ -1,7 +1,9 @@
 //! What each format says.
 
+use pmucheck::format::Format;
 use pmucheck::gate::Verdict;
-use pmucheck::report::*;
+use pmucheck::load::parse;
+use pmucheck::result::*;
 use quick_xml::events::Event;
 
 use crate::sample::*;

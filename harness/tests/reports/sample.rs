@@ -1,6 +1,6 @@
 //! Made-up runs.
 
-use pmucheck::report::*;
+use pmucheck::result::*;
 use pmucheck_guest::PmuMode;
 
 pub fn run(results: impl IntoIterator<Item = CaseResult>) -> Report {

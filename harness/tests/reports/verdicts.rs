@@ -1,7 +1,7 @@
 //! Exit codes, with and without a baseline.
 
 use pmucheck::gate::{Baseline, Setup, Verdict};
-use pmucheck::report::*;
+use pmucheck::result::*;
 use rstest::rstest;
 
 use crate::sample::*;

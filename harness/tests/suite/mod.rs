@@ -5,8 +5,9 @@ use std::rc::Rc;
 
 use pmucheck_cases::x86::{Case, Variant};
 use pmucheck_cases::{Tier, Title};
-use pmucheck_guest::x86::driver::{self, Ending};
+use pmucheck_guest::x86::protocol::Ending;
 use pmucheck_guest::x86::{Capacity, Payload};
+use pmucheck_machine::driver;
 use pmucheck_model::{Model, Options};
 use pmucheck_profiles::{Pmu, Profile};
 
@@ -55,7 +56,7 @@ impl Suite {
         let run = run.unwrap_or_else(|error| panic!("{id}: {error:#}"));
         match run.ending {
             Ending::Finished { misses, .. } => misses.first().map_or(Outcome::Pass, |&miss| {
-                let missed = &payload.sheet.expectations[miss as usize];
+                let missed = &payload.expectations.list[miss as usize];
                 let seen = missed.shown.value(missed.reading.of(&run.observations));
                 Outcome::Fail(format!("{}: wanted {}, seen {seen}", missed.subject, missed.wanted_in_words()))
             }),

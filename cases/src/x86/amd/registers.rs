@@ -95,8 +95,8 @@ fn amd_select_bits(pmu: &Pmu, g: &mut Guest) {
             let basis = if is_kept { CORE_REGISTERS } else { RESERVED_DROPPED };
             g.try_wrmsr(register, bit)
                 .expect_none(basis)
-                .bug_if(event_high & bit != 0, &bugs::AMD_HIGH_EVENT_BITS_FAULT, Fault::GENERAL_PROTECTION)
-                .bug_if(!is_kept, &bugs::AMD_RESERVED_BITS_FAULT, Fault::GENERAL_PROTECTION);
+                .bug_if(event_high & bit != 0, &bugs::AMD_HIGH_EVENT_BITS_FAULT, Exception::GENERAL_PROTECTION)
+                .bug_if(!is_kept, &bugs::AMD_RESERVED_BITS_FAULT, Exception::GENERAL_PROTECTION);
             if open & bit == 0 {
                 let value = g.rdmsr(register).named(format_args!("{register} after a write of {bit:#x}"));
                 value.expect_eq(kept & bit, basis);

@@ -114,7 +114,7 @@ fn amd_indexes_after_the_core(pmu: &Pmu, g: &mut Guest) {
         let read = g.in_variant_form(|g| g.try_rdpmc(RdpmcSelector::from_bits(index as u32)));
         let is_uncore = index <= (FABRIC.rdpmc_index)(FABRIC.counters.length - 1).into();
         let fault = read.fault.expect_gp_if(wanted.is_none(), basis::RDPMC);
-        fault.bug_if(is_direct && is_uncore, &bugs::RDPMC_REACHES_HOST_UNCORE, Fault::NONE);
+        fault.bug_if(is_direct && is_uncore, &bugs::RDPMC_REACHES_HOST_UNCORE, Exception::NONE);
         if let Some(wanted) = wanted {
             read.value.expect_eq(wanted, basis::RDPMC);
         }

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::Tier;
-use crate::x86::sweep::{Craft, Grid, grid};
+use crate::x86::sweep::{CraftedCpuid, Grid, grid};
 
 pub const CASES: &[Case] = &[
     case!(Nested, msrs_are_shared)
@@ -76,7 +76,7 @@ fn msr_bitmap(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Two general counters and one fixed on Intel, and the four legacy ones on AMD.
-fn fewer_counters(base: &Pmu, _: Tier) -> Vec<Craft> {
+fn fewer_counters(base: &Pmu, _: Tier) -> Vec<CraftedCpuid> {
     match base.is_intel() {
         true if base.fixed.count > 1 => grid().by(sweep::GENERAL_COUNTERS, [2u8]).by(sweep::FIXED_COUNTERS, [1u8]),
         false if base.amd.core_extension => grid().by(sweep::VERSION, [1u8]).by(sweep::CORE_EXTENSION, [0u8]),

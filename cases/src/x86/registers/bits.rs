@@ -37,7 +37,7 @@ impl Bits {
                 reads_back.then(|| g.rdmsr(register).named(format_args!("{register} after a write of {bit:#x}")));
             let value = value.map(|value| value.expect_eq(self.defined & bit, defined_by));
             if let Some(bug) = bug {
-                fault.bug(bug, Fault::NONE);
+                fault.bug(bug, Exception::NONE);
                 value.map(|value| value.bug(bug, bit));
             }
             if reads_back && (is_defined || bug.is_some()) {

@@ -67,7 +67,7 @@ fn full_width_write_too_wide(pmu: &Pmu, g: &mut Guest) {
             g.try_wrmsr(register, 1u64 << bit).expect_gp(basis::COUNTER_WRITES).bug_if(
                 bit < g.platform().offer.width(counter),
                 &bugs::NARROW_WIDTH_IGNORED,
-                Fault::NONE,
+                Exception::NONE,
             );
         }
         g.rdmsr(register).expect_eq(kept, basis::COUNTER_WRITES);
@@ -79,7 +79,7 @@ fn fixed_write_too_wide(pmu: &Pmu, g: &mut Guest) {
     for counter in pmu.fixed_counters() {
         for bit in [g.platform().offer.width(counter), 63] {
             let fault = g.try_wrmsr(pmu.counter_msr(counter), 1u64 << bit);
-            fault.expect_gp(basis::RESERVED_BITS).bug(&bugs::FIXED_WRITE_TOO_WIDE, Fault::NONE);
+            fault.expect_gp(basis::RESERVED_BITS).bug(&bugs::FIXED_WRITE_TOO_WIDE, Exception::NONE);
             g.rdmsr(pmu.counter_msr(counter)).masked(!pmu.maximum(counter)).expect_eq(0, basis::COUNTER_WRITES);
         }
     }
@@ -96,7 +96,7 @@ fn crafted_width_is_honoured(pmu: &Pmu, g: &mut Guest) {
         g.rdmsr(register).expect_eq(all_ones, basis::COUNTER_WRITES).bug(&bugs::NARROW_WIDTH_IGNORED, hardware);
         if !counter.is_fixed() && pmu.has_full_width_writes() {
             let fault = g.try_wrmsr(pmu.counter_msr(counter), all_ones + 1);
-            fault.expect_gp(basis::COUNTER_WRITES).bug(&bugs::NARROW_WIDTH_IGNORED, Fault::NONE);
+            fault.expect_gp(basis::COUNTER_WRITES).bug(&bugs::NARROW_WIDTH_IGNORED, Exception::NONE);
         }
     }
 }

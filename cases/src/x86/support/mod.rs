@@ -9,7 +9,7 @@ pub mod workload;
 
 pub use count::{Count, allowance, expect_close};
 pub use meter::{Counting, Meter, expect_all_count_across, rounds};
-pub use pmucheck_guest::x86::{Delivery, Fault, Guest, Tally};
+pub use pmucheck_guest::x86::{Delivery, Exception, Guest, Tally};
 pub use pmucheck_guest::{Basis, Shown, Value};
 pub use pmucheck_profiles::registers::*;
 pub use pmucheck_profiles::{Counter, Event, Msr, Pmu, low_bits, msr};

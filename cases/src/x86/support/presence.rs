@@ -23,7 +23,7 @@ pub fn expect_absent_despite(g: &mut Guest, register: Msr, value: u64, bug: Opti
         let is_misjudged = on_amd && register >= msr::AMD_LEGACY_CTL.at(0);
         for fault in [write, read.fault] {
             let ignored = fault.expect_none(basis::LEGACY_MSRS_READ_ZERO);
-            ignored.bug_if(is_misjudged, &bugs::AMD_ABSENT_COUNTER_FAILS, Fault::GENERAL_PROTECTION);
+            ignored.bug_if(is_misjudged, &bugs::AMD_ABSENT_COUNTER_FAILS, Exception::GENERAL_PROTECTION);
         }
     } else if g.platform().ignores_absent_msrs {
         g.not_verified("that absent registers fault: set kvm.ignore_msrs=N");
@@ -33,10 +33,10 @@ pub fn expect_absent_despite(g: &mut Guest, register: Msr, value: u64, bug: Opti
             let refused = fault.expect_gp(basis::ABSENT_MSR).bug_if(
                 is_intels_global,
                 &bugs::AMD_TAKES_INTEL_GLOBALS,
-                Fault::NONE,
+                Exception::NONE,
             );
             if let Some(bug) = bug {
-                refused.bug(bug, Fault::NONE);
+                refused.bug(bug, Exception::NONE);
             }
         }
         return;

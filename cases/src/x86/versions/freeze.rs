@@ -23,7 +23,7 @@ fn interrupt_freezes_counters(pmu: &Pmu, g: &mut Guest) {
     };
     let (both, streamlined) = (Global::of([trigger.counter, witness.counter]).into_bits(), pmu.version >= 4);
     let refusal = g.try_wrmsr(msr::DEBUGCTL, DebugControl::new().with_freeze_counters_on_pmi(true));
-    refusal.expect_none(FREEZE).bug(&bugs::FREEZE_ON_INTERRUPT_REFUSED, Fault::GENERAL_PROTECTION);
+    refusal.expect_none(FREEZE).bug(&bugs::FREEZE_ON_INTERRUPT_REFUSED, Exception::GENERAL_PROTECTION);
     g.accept_overflow_interrupts(Delivery::Vector);
     // The handler's branches would count wherever nothing freezes.
     g.set_interrupt_flag(false);
@@ -74,7 +74,7 @@ fn gain_of(g: &mut Guest, counting: Counting) -> (Value, u64) {
 }
 
 /// A value that the payload chooses as it runs: `accepted` unless the attempt faulted.
-fn unless_refused(g: &mut Guest, attempt: &Fault, accepted: u64, refused: u64) -> Value {
+fn unless_refused(g: &mut Guest, attempt: &Exception, accepted: u64, refused: u64) -> Value {
     g.load(rcx, &attempt.0);
     g.native_asm(|a| {
         a.mov(rax, accepted)?;

@@ -4,6 +4,7 @@
 mod build;
 
 use std::ffi::{CString, c_char};
+use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -11,7 +12,6 @@ use anyhow::{Result, ensure};
 pub use build::Recipe;
 use memmap2::{MmapOptions, MmapRaw};
 use serde::{Deserialize, Serialize};
-use std::fs::File;
 
 /// Where a CPU is.
 #[derive(Clone, Copy, Debug, Default)]

@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use object::{Object, ObjectSection};
 use pmucheck_profiles::Vendor;
-
 pub use unpack::vmlinux;
 
 use crate::cache::{self, Cache};

@@ -5,8 +5,7 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::Observations;
-use crate::x86::driver::{Ending, Run};
-use crate::x86::protocol::{self, Hypercall};
+use crate::x86::protocol::{self, Ending, Hypercall, Run};
 use crate::x86::{Payload, layout};
 
 pub const TAG: &str = "# pmu: ";
@@ -100,7 +99,7 @@ impl<'a> Log<'a> {
         if words.first() != Some(&fingerprint(payload).as_str()) {
             bail!("its image came from another build of pmucheck, in which {name} differs: use that build to read it");
         }
-        let run = read_run(&words[1..]).filter(|run| run.observations.0.len() == payload.sheet.slots as usize);
+        let run = read_run(&words[1..]).filter(|run| run.observations.0.len() == payload.expectations.slots as usize);
         run.map(Some).with_context(|| format!("the record of {name} makes no sense"))
     }
 }

@@ -108,7 +108,7 @@ impl Image {
     pub fn run(&mut self, name: &str, payload: &Payload) -> Held {
         self.words(&format!("{} {name} {}\n", log::RUN, log::fingerprint(payload)));
         let held = Held(self.append(&[0]));
-        let (reset, slots, payload) = (self.reset, payload.sheet.slots, self.store_payload(payload));
+        let (reset, slots, payload) = (self.reset, payload.expectations.slots, self.store_payload(payload));
         self.steps.extend([Step::Run { reset, payload, slots, held }, Step::Seal]);
         held
     }
@@ -171,7 +171,7 @@ impl Image {
     /// Stores a list of 32-bit words: the number of slots; for each part of the payload where it goes, where it is
     /// and its length in 64-bit words; and zero.
     fn store_payload(&mut self, payload: &Payload) -> u64 {
-        let mut list = vec![payload.sheet.slots];
+        let mut list = vec![payload.expectations.slots];
         for Segment { address, bytes } in elf::segments(&payload.elf) {
             let source = match address {
                 // The entry code puts the runtime in place, once.

@@ -17,7 +17,7 @@ pub const HYPERVISOR_LEAF: u32 = 0x4000_0000;
 pub const LAB_LEAF: u32 = u32::from_be_bytes(*b"LAB\0");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Question {
+pub enum MachineFact {
     Amd,
     /// Whether any of AMD's legacy counters keeps a value. CPUID cannot deny them.
     LegacyCounters,
@@ -30,7 +30,7 @@ pub enum Question {
     ForcedEmulation,
 }
 
-impl Question {
+impl MachineFact {
     /// Each question, and the one whose "yes" it takes for granted.
     pub const ALL: [(Self, Option<Self>); 8] = [
         (Self::Amd, None),

@@ -11,9 +11,8 @@ mod vmx;
 use std::fmt::Display;
 
 use iced_x86::code_asm::*;
-use pmucheck_profiles::Msr;
-
 pub use outcome::{Outcome, Trip};
+use pmucheck_profiles::Msr;
 
 use super::layout::{self, selector};
 use super::runtime::{FAULT, RESUME};

@@ -1,7 +1,7 @@
 //! How a run of the inner guest ends, under one set of names for VMX and SVM.
 
 use super::Access;
-use crate::x86::Fault;
+use crate::x86::Exception;
 use crate::{Basis, Bug, Check, Shown, Value};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,15 +35,15 @@ macro_rules! codes {
         Codes {
             call: $call,
             shown: Shown::Named(&[
-                (Fault::NONE, "no exit and no fault"),
-                (Fault::GENERAL_PROTECTION, "#GP"),
-                (Fault::INVALID_OPCODE, "#UD"),
+                (Exception::NONE, "no exit and no fault"),
+                (Exception::GENERAL_PROTECTION, "#GP"),
+                (Exception::INVALID_OPCODE, "#UD"),
                 $(($code, $name),)*
             ]),
             code: |outcome| match outcome {
-                Outcome::Completed => Fault::NONE,
-                Outcome::GeneralProtection => Fault::GENERAL_PROTECTION,
-                Outcome::InvalidOpcode => Fault::INVALID_OPCODE,
+                Outcome::Completed => Exception::NONE,
+                Outcome::GeneralProtection => Exception::GENERAL_PROTECTION,
+                Outcome::InvalidOpcode => Exception::INVALID_OPCODE,
                 $($outcome => $code,)*
             },
         }

@@ -5,8 +5,7 @@ mod integer;
 mod system;
 
 pub use decode::{Cache, Op, Operand, decode};
-use pmucheck_guest::x86::layout;
-use pmucheck_guest::x86::machine::Start;
+use pmucheck_guest::x86::{Start, layout};
 
 pub const RAX: usize = 0;
 pub const RCX: usize = 1;

@@ -28,6 +28,7 @@ mod versions;
 
 use std::sync::Arc;
 
+pub(crate) use kit::Memo;
 use pmucheck_guest::x86::{Errno, EventFilter};
 use pmucheck_profiles::cpuid::{LeafId, Registers};
 use pmucheck_profiles::{Counter, Msr, Pmu, Vendor};
@@ -36,7 +37,6 @@ use crate::apic::Apic;
 use crate::hypervisor::{Access, Emulated, Overflow, Pause, Rdpmc, Transfer, Vpmu};
 use crate::memory::Memory;
 use crate::silicon::{CpuState, Program};
-pub(crate) use kit::Memo;
 
 const TABLES: &[&[Fault]] = &[
     enumeration::FAULTS,

@@ -11,19 +11,19 @@ mod vpmu;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use pmucheck_guest::x86::machine::{self, Exit, Machine, Start};
-use pmucheck_guest::x86::{Capacity, Errno, EventFilter, MsrFilter, Payload, Platform, Services};
+pub(crate) use msrs::Access;
+use pmucheck_guest::x86::{Capacity, Errno, EventFilter, MsrFilter, Payload, Platform, Services, Start};
+use pmucheck_machine::{self as machine, Exit, Machine};
 use pmucheck_profiles::registers::PerfCapabilities;
 use pmucheck_profiles::{AmdFeatures, Msr, Pmu};
+pub(crate) use records::Transfer;
+use vcpu::Vcpu;
+pub(crate) use vpmu::{Emulated, Overflow, Pause, Rdpmc, Vpmu};
 
 use crate::cpu::Cache;
 use crate::faults::{Fault, Hooks};
 use crate::memory::Memory;
 use crate::noise::{Noise, Surroundings};
-pub(crate) use msrs::Access;
-pub(crate) use records::Transfer;
-use vcpu::Vcpu;
-pub(crate) use vpmu::{Emulated, Overflow, Pause, Rdpmc, Vpmu};
 
 /// A vCPU that runs this many instructions without a hypercall has run away.
 const RUNAWAY: u64 = 30_000_000;

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, bail};
 use iced_x86::Mnemonic;
-use pmucheck_guest::x86::machine::{Exit, Start};
-use pmucheck_guest::x86::{FORCED_EMULATION_PREFIX, layout, protocol};
+use pmucheck_guest::x86::{FORCED_EMULATION_PREFIX, Start, layout, protocol};
+use pmucheck_machine::Exit;
 use pmucheck_profiles::Msr;
 
 use super::bus::GuestBus;

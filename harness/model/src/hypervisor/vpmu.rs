@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use iced_x86::Mnemonic;
 use pmucheck_guest::x86::EventFilter;
-use pmucheck_guest::x86::machine::Vm;
+use pmucheck_machine::Vm;
 use pmucheck_profiles::cpuid::{LeafId, Registers};
 use pmucheck_profiles::{Counter, Event, Leaves, Pmu};
 

@@ -15,14 +15,13 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use pmucheck_profiles::registers::{DebugControl, Global, MiscEnable};
-use pmucheck_profiles::{Counter, Event, Msr, Pmu};
-
 pub(crate) use lbr::{LbrRegister, Records};
 use pebs::Sampling;
 pub use pebs::{CpuState, LinearMemory};
 pub use pipeline::{Branch, BranchKind, Retired, Work};
 use pipeline::{Pipeline, Tally};
+use pmucheck_profiles::registers::{DebugControl, Global, MiscEnable};
+use pmucheck_profiles::{Counter, Event, Msr, Pmu};
 pub(crate) use program::Program;
 pub use registers::Refusal;
 pub(crate) use registers::Register;

@@ -3,13 +3,13 @@
 use anyhow::{Result, ensure};
 use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::Capacity;
-use pmucheck_guest::x86::driver::{Ending, Run};
 use pmucheck_guest::x86::image::log::Log;
+use pmucheck_guest::x86::protocol::{Ending, Run};
 
 use super::{Machine, NO_XAPIC, Setting, Suite, name};
 use crate::backend::Outcome;
 use crate::backend::x86::Plan;
-use crate::report::{CaseResult, Status};
+use crate::result::{CaseResult, Status};
 
 impl Suite {
     /// If the log breaks off, `cut` is the reason given for the case in which it does.
@@ -49,7 +49,7 @@ impl Suite {
                 });
             }
             if let Ok(payload) = payload {
-                outcome.not_verified.extend(payload.sheet.not_verified);
+                outcome.not_verified.extend(payload.expectations.not_verified);
                 cut = if run.is_none() { "the log ends before this case" } else { cut };
             }
         }

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use pmucheck_guest::x86::image::log::{self, Log};
-use pmucheck_guest::x86::image::survey::{HYPERVISOR_LEAF, Question};
+use pmucheck_guest::x86::image::survey::{HYPERVISOR_LEAF, MachineFact};
 use pmucheck_profiles::{Dump, Pmu};
 
 use super::{Setting, VERSION};
-use crate::report::Host;
+use crate::result::Host;
 
 pub struct Machine {
     /// What its CPUID claims. On AMD that is no PMU if it claims only the legacy counters and none of them works.
@@ -30,16 +30,20 @@ impl Machine {
         check_version(log)?;
         let dump = log.record(&[log::CPU]).context(CUT_OFF)?;
         let profile = Dump::parse(&dump.join(" "))?.cores.swap_remove(0).profile;
-        let yes = |question: Question| log.held(question.name()) == Some(true);
-        for (question, premise) in Question::ALL {
+        let yes = |question: MachineFact| log.held(question.name()) == Some(true);
+        for (question, premise) in MachineFact::ALL {
             ensure!(log.held(question.name()).is_some() || premise.is_some_and(|premise| !yes(premise)), CUT_OFF);
         }
         let (setting, mut pmu) = (Setting::of(yes), profile.x86()?.clone());
-        if !pmu.is_intel() && !pmu.amd.core_extension && !pmu.has_global_registers() && !yes(Question::LegacyCounters) {
+        if !pmu.is_intel()
+            && !pmu.amd.core_extension
+            && !pmu.has_global_registers()
+            && !yes(MachineFact::LegacyCounters)
+        {
             pmu = Pmu { vendor: pmu.vendor, signature: pmu.signature, ..Pmu::default() };
         }
 
-        let mut host = Host { lab: yes(Question::Lab) || crate::backend::is_in_lab(), ..Host::with_cpu(&pmu) };
+        let mut host = Host { lab: yes(MachineFact::Lab) || crate::backend::is_in_lab(), ..Host::with_cpu(&pmu) };
         let hypervisor = match setting {
             Setting { is_kvm: true, .. } => "kvm".to_owned(),
             Setting { has_hypervisor: true, .. } => hypervisor_name(dump).unwrap_or("unnamed".to_owned()),

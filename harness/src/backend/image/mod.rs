@@ -11,7 +11,7 @@ use pmucheck_cases::Tier;
 use pmucheck_cases::x86::probe::CapacityProbe;
 use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::Platform;
-use pmucheck_guest::x86::image::survey::{self, Question};
+use pmucheck_guest::x86::image::survey::{self, MachineFact};
 use pmucheck_guest::x86::image::{Held, Image, Serial, reset};
 use pmucheck_profiles::{Pmu, Vendor};
 
@@ -66,10 +66,10 @@ pub fn of_survey() -> Vec<u8> {
 }
 
 /// Prints the CPU's leaves and asks every question.
-fn survey(image: &mut Image) -> Vec<(Question, Held)> {
+fn survey(image: &mut Image) -> Vec<(MachineFact, Held)> {
     image.record_cpuid();
-    let mut answers: Vec<(Question, Held)> = Vec::new();
-    for (question, premise) in Question::ALL {
+    let mut answers: Vec<(MachineFact, Held)> = Vec::new();
+    for (question, premise) in MachineFact::ALL {
         let premise = answers.iter().filter(|(asked, _)| Some(*asked) == premise).map(|&(_, held)| (held, true));
         let held = image.when(&Vec::from_iter(premise), |image| image.run(question.name(), &question.payload()));
         answers.push((question, held));
@@ -139,7 +139,7 @@ impl Suite {
     fn add_editions(
         &self,
         mut image: Image,
-        answers: &[(Question, Held)],
+        answers: &[(MachineFact, Held)],
         settings: Vec<Setting>,
         skips: bool,
     ) -> Vec<u8> {
@@ -148,7 +148,7 @@ impl Suite {
         image.reset_as(&self.pmu);
 
         let answer = |question| answers.iter().find(|(asked, _)| *asked == question).expect("all were asked").1;
-        let under_kvm = Vec::from_iter(self.kvm.is_none().then_some((answer(Question::Kvm), true)));
+        let under_kvm = Vec::from_iter(self.kvm.is_none().then_some((answer(MachineFact::Kvm), true)));
         let probe = self.capacity_probe();
         let count = |image: &mut Image, name| {
             probe.as_ref().map(|probe| image.when(&under_kvm, |image| image.run(name, &probe.payload)))

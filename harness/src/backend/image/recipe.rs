@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::machine::check_version;
 use super::{Machine, Suite, VERSION, name};
 use crate::choice::Choice;
-use crate::report::{AskedAndOffered, ProfileFacts, Report, SCHEMA, Selection};
+use crate::result::{AskedAndOffered, ProfileFacts, Report, SCHEMA, Selection};
 
 const RECORD: &str = "recipe";
 

@@ -1,7 +1,7 @@
 //! What a guest can find out about its surroundings, and the platform that follows from it.
 
 use pmucheck_guest::PmuMode;
-use pmucheck_guest::x86::image::survey::Question;
+use pmucheck_guest::x86::image::survey::MachineFact;
 use pmucheck_guest::x86::{Capacity, Platform};
 use pmucheck_profiles::{Errata, Pmu};
 
@@ -19,22 +19,22 @@ pub struct Setting {
 }
 
 impl Setting {
-    pub(super) fn of(yes: impl Fn(Question) -> bool) -> Self {
-        let is_kvm = yes(Question::Kvm);
+    pub(super) fn of(yes: impl Fn(MachineFact) -> bool) -> Self {
+        let is_kvm = yes(MachineFact::Kvm);
         Self {
-            is_amd: yes(Question::Amd),
-            svm_enable: yes(Question::Amd) && yes(Question::SvmEnable),
-            has_hypervisor: is_kvm || yes(Question::Hypervisor),
+            is_amd: yes(MachineFact::Amd),
+            svm_enable: yes(MachineFact::Amd) && yes(MachineFact::SvmEnable),
+            has_hypervisor: is_kvm || yes(MachineFact::Hypervisor),
             is_kvm,
-            ignores_absent_msrs: is_kvm && yes(Question::IgnoresAbsentMsrs),
-            forced_emulation: is_kvm && yes(Question::ForcedEmulation),
+            ignores_absent_msrs: is_kvm && yes(MachineFact::IgnoresAbsentMsrs),
+            forced_emulation: is_kvm && yes(MachineFact::ForcedEmulation),
             is_short: false,
         }
     }
 
     pub(super) fn all() -> impl Iterator<Item = Self> {
         let mut all = Vec::new();
-        for answers in 0..1u32 << Question::ALL.len() {
+        for answers in 0..1u32 << MachineFact::ALL.len() {
             let setting = Self::of(|question| answers >> question as u32 & 1 == 1);
             if !all.contains(&setting) {
                 all.push(setting);
@@ -44,15 +44,15 @@ impl Setting {
     }
 
     /// The answers that lead to this setting.
-    pub(super) fn answers(self) -> impl Iterator<Item = (Question, bool)> {
+    pub(super) fn answers(self) -> impl Iterator<Item = (MachineFact, bool)> {
         let answers = [
-            (Question::Amd, self.is_amd),
-            (Question::SvmEnable, self.svm_enable),
-            (Question::Kvm, self.is_kvm),
-            (Question::IgnoresAbsentMsrs, self.ignores_absent_msrs),
-            (Question::ForcedEmulation, self.forced_emulation),
+            (MachineFact::Amd, self.is_amd),
+            (MachineFact::SvmEnable, self.svm_enable),
+            (MachineFact::Kvm, self.is_kvm),
+            (MachineFact::IgnoresAbsentMsrs, self.ignores_absent_msrs),
+            (MachineFact::ForcedEmulation, self.forced_emulation),
         ];
-        answers.into_iter().chain((!self.is_kvm).then_some((Question::Hypervisor, self.has_hypervisor)))
+        answers.into_iter().chain((!self.is_kvm).then_some((MachineFact::Hypervisor, self.has_hypervisor)))
     }
 
     /// Where the guest has `pmu`. What `kvm` says of the host goes before what the guest has found.

@@ -2,17 +2,17 @@
 
 use std::sync::LazyLock;
 
-use pmucheck_guest::x86::driver::{self, Ending, Run};
-use pmucheck_guest::x86::protocol::Hypercall;
+use pmucheck_guest::x86::protocol::{Ending, Hypercall, Run};
 use pmucheck_guest::x86::{Capacity, Payload};
-use pmucheck_guest::{Scope, Standing};
+use pmucheck_guest::{BugStatus, Scope};
+use pmucheck_machine::driver;
 use pmucheck_model::{Model, Options};
 use pmucheck_profiles::{Dump, Profile};
 use rstest::rstest;
 
 use super::*;
 use crate::gate::{Exit, Verdict};
-use crate::report::{Report, Status};
+use crate::result::{Report, Status};
 
 const KVM: Setting = Setting {
     is_amd: false,
@@ -60,7 +60,7 @@ impl Boot {
         let profile = Dump::parse(&cpuid).unwrap().profile(None).unwrap();
         let recipe = Recipe::new(profile, filters.iter().map(|&filter| filter.into()).collect(), mode, String::new());
         let mut records = vec![format!("begin {VERSION}"), recipe.to_record(), cpuid];
-        for (question, _) in Question::ALL {
+        for (question, _) in MachineFact::ALL {
             let is_yes = setting.answers().any(|answer| answer == (question, true));
             records.push(format!("run {} 0 1000001 {}", question.name(), if is_yes { "0" } else { "1 0" }));
         }
@@ -72,7 +72,7 @@ impl Boot {
         {
             let mut run = driver::run(&mut model, &payload, &suite.pmu).unwrap();
             alter(&name, &payload, &mut run);
-            let checks = &payload.sheet.expectations;
+            let checks = &payload.expectations.list;
             let misses: Vec<_> =
                 (0..checks.len() as u64).filter(|&at| checks[at as usize].miss(&run.observations).is_some()).collect();
             let head = [Hypercall::End(checks.len() as u32).encode().into(), misses.len() as u64];
@@ -121,7 +121,7 @@ fn exit(report: &Report) -> Exit {
 
 /// Makes the first expectation that `seen` has a value for see that value.
 fn make_see(payload: &Payload, run: &mut Run, seen: impl Fn(&pmucheck_guest::Expectation) -> Option<u64>) {
-    if let Some((reading, seen)) = payload.sheet.expectations.iter().find_map(|it| Some((it.reading, seen(it)?))) {
+    if let Some((reading, seen)) = payload.expectations.list.iter().find_map(|it| Some((it.reading, seen(it)?))) {
         run.observations.0[reading.slot.0 as usize] = run.observations.get(reading.minus).wrapping_add(seen);
     }
 }
@@ -145,7 +145,7 @@ fn the_verdicts_come_from_the_observations_and_not_from_the_provisional_lines() 
 #[case::colours(|log: &str| log.replace('\n', "\x1b[0m\n\x1b[32m"))]
 #[case::firmware(|log: &str| format!("{{\x1bP\u{fffd}\0 SeaBIOS\n{}reboot", log.replace("ok 1", "SMM: tick\nok 1")))]
 fn what_a_console_adds_changes_nothing(#[case] captured: fn(&str) -> String) {
-    assert_eq!(crate::report::parse(&captured(&CLEAN.text())).unwrap(), [report(&CLEAN.text())]);
+    assert_eq!(crate::load::parse(&captured(&CLEAN.text())).unwrap(), [report(&CLEAN.text())]);
 }
 
 #[test]
@@ -195,9 +195,10 @@ fn a_cpu_that_contradicts_the_profile_is_refused_by_field() {
 fn a_bug_is_known_only_under_kvm(#[case] setting: Setting, #[case] mode: Option<PmuMode>, #[case] wanted: Status) {
     let boot = Boot::new(&["overflow.period_of_one"], setting, mode, |_, payload, run| {
         make_see(payload, run, |expectation| {
-            let is_perf_based =
-                |standing: &Standing| matches!(standing, Standing::Open(Scope { mode: Some(PmuMode::PerfBased), .. }));
-            Some(*expectation.symptoms.iter().find(|symptom| is_perf_based(&symptom.bug.standing))?.seen.start())
+            let is_perf_based = |standing: &BugStatus| {
+                matches!(standing, BugStatus::Open(Scope { mode: Some(PmuMode::PerfBased), .. }))
+            };
+            Some(*expectation.symptoms.iter().find(|symptom| is_perf_based(&symptom.bug.status))?.seen.start())
         })
     });
     let report = report(&boot.text());
@@ -211,7 +212,7 @@ fn a_bug_is_known_only_under_kvm(#[case] setting: Setting, #[case] mode: Option<
 fn held_counters_are_listed_and_excuse_only_what_they_could_cause(#[case] held: usize, #[case] wanted: Status) {
     let boot = Boot::new(&[CASE], Setting { is_short: true, ..KVM }, None, |name, payload, run| {
         one_too_many(name, payload, run);
-        for count in payload.sheet.expectations.iter().take(held).filter(|_| name == name::COUNTERS_BEFORE) {
+        for count in payload.expectations.list.iter().take(held).filter(|_| name == name::COUNTERS_BEFORE) {
             run.observations.0[count.reading.slot.0 as usize] = 0;
         }
     });

@@ -4,9 +4,9 @@ use std::io::{self, Read};
 
 use pmucheck_cases::x86::probe::CapacityProbe;
 use pmucheck_guest::PmuMode;
-use pmucheck_guest::x86::driver::{self, Ending};
-use pmucheck_guest::x86::machine::Machine;
+use pmucheck_guest::x86::protocol::Ending;
 use pmucheck_guest::x86::{Capacity, Platform};
+use pmucheck_machine::{Machine, driver};
 use pmucheck_profiles::{Event, Pmu};
 
 use super::machine::KvmMachine;

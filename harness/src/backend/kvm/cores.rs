@@ -12,7 +12,7 @@ pub struct Cores {
 
 /// Where a job runs, and where it can move a vCPU to.
 #[derive(Clone, Copy)]
-pub struct Seat {
+pub struct Affinity {
     pub home: usize,
     pub other: usize,
 }
@@ -41,11 +41,11 @@ impl Cores {
     }
 
     /// Pins the calling thread, and so the vCPU threads that it starts, to the core of `job`.
-    pub fn settle_on(&self, job: usize) -> Result<Seat> {
+    pub fn settle_on(&self, job: usize) -> Result<Affinity> {
         let home = self.first_threads[job];
         pin_this_thread(home)?;
         let others = self.first_threads.iter().rev().chain(&self.allowed);
-        Ok(Seat { home, other: others.copied().find(|&cpu| cpu != home).unwrap_or(home) })
+        Ok(Affinity { home, other: others.copied().find(|&cpu| cpu != home).unwrap_or(home) })
     }
 }
 

@@ -11,12 +11,12 @@ use kvm_bindings::*;
 use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VcpuFd, VmFd};
 use linux_loader::loader::{Elf, KernelLoader};
 use pmucheck_guest::x86::layout::{self, MEMORY, selector};
-use pmucheck_guest::x86::machine::{Exit, Machine, Start, Vcpu, Vm};
-use pmucheck_guest::x86::{Errno, EventFilter, MsrFilter, Payload, Sharing};
+use pmucheck_guest::x86::{Errno, EventFilter, MsrFilter, Payload, Sharing, Start};
+use pmucheck_machine::{Exit, Machine, Vcpu, Vm};
 use pmucheck_profiles::{Msr, Pmu, msr};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
-use super::cores::{Seat, pin_this_thread};
+use super::cores::{Affinity, pin_this_thread};
 use super::raw::MappedVm;
 use super::system::{System, one_msr};
 use super::vcpu::VcpuThread;
@@ -35,7 +35,7 @@ struct VmState {
 
 pub struct KvmMachine {
     system: Arc<System>,
-    seat: Seat,
+    affinity: Affinity,
     memory: Arc<GuestMemoryMmap>,
     /// The current payload's VMs and vCPUs.
     vms: Vec<VmState>,
@@ -48,13 +48,13 @@ pub struct KvmMachine {
 }
 
 impl KvmMachine {
-    pub fn new(system: Arc<System>, seat: Seat) -> Result<Self> {
+    pub fn new(system: Arc<System>, affinity: Affinity) -> Result<Self> {
         let memory =
             GuestMemoryMmap::from_ranges(&[(GuestAddress(MEMORY.start), (MEMORY.end - MEMORY.start) as usize)]);
         let memory = Arc::new(memory.context("mapping guest memory")?);
         Ok(Self {
             system,
-            seat,
+            affinity,
             memory,
             vms: Vec::new(),
             vcpus: Vec::new(),
@@ -278,7 +278,7 @@ impl Machine for KvmMachine {
     }
 
     fn move_to_other_cpu(&mut self, vcpu: Vcpu) -> Result<()> {
-        let Seat { home, other } = self.seat;
+        let Affinity { home, other } = self.affinity;
         self.thread(vcpu)?
             .call(move |_| pin_this_thread(if rustix::thread::sched_getcpu() == home { other } else { home }))
     }

@@ -12,7 +12,7 @@ use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
 use pmucheck_guest::x86::Platform;
-use pmucheck_guest::x86::machine::Machine;
+use pmucheck_machine::Machine;
 use pmucheck_profiles::Profile;
 
 use self::cores::Cores;
@@ -20,7 +20,7 @@ pub use self::doctor::diagnose;
 use self::machine::KvmMachine;
 use self::system::System;
 use super::x86::{Machines, OnMachines, Plan};
-use crate::report::Host;
+use crate::result::Host;
 
 #[derive(Clone)]
 struct KvmMachines {

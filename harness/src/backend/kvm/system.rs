@@ -12,7 +12,7 @@ use pmucheck_profiles::cpuid::{self, ECX, Flag, LeafId};
 use pmucheck_profiles::registers::PerfCapabilities;
 use pmucheck_profiles::{Msr, Pmu, msr};
 
-use crate::report::Host;
+use crate::result::Host;
 
 /// The leaves that a payload's vCPU gets. KVM searches the table many times over, so a short one saves time.
 const LEAVES: [u32; 11] = [0, 1, 7, 0xa, 0x1c, 0x23, 0x8000_0000, 0x8000_0001, 0x8000_0008, 0x8000_000a, 0x8000_0022];

@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kvm_ioctls::{VcpuExit, VcpuFd};
-use pmucheck_guest::x86::machine::Exit;
 use pmucheck_guest::x86::protocol;
+use pmucheck_machine::Exit;
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
 use super::raw::MappedVm;

@@ -16,7 +16,7 @@ use super::command::{IMAGE, UnderVmm, Vmm, as_file};
 use super::image::Suite;
 use super::{Backend, Explanation, Facts, Outcome, Request, kvm, vmm};
 use crate::choice::Choice;
-use crate::report::Status;
+use crate::result::Status;
 
 const PROGRAM: &str = "qemu-system-x86_64";
 /// The one case whose host step QEMU carries out.

@@ -7,14 +7,14 @@ use std::thread;
 
 use anyhow::{Result, anyhow};
 use pmucheck_cases::Title;
-use pmucheck_guest::x86::machine::Machine;
-use pmucheck_guest::x86::{Payload, Platform, driver};
+use pmucheck_guest::x86::{Payload, Platform};
+use pmucheck_machine::{Machine, driver};
 
 use super::{Item, Plan};
 use crate::backend::kernel_log::KernelLog;
 use crate::backend::{Backend, Explanation, Facts, Outcome, Request};
 use crate::choice::Choice;
-use crate::report::{CaseResult, Host, Status};
+use crate::result::{CaseResult, Host, Status};
 
 pub trait Machines: Send + Sync {
     /// How many jobs can run without disturbing each other.
@@ -125,7 +125,7 @@ impl OnMachines {
                 };
                 finished.results.push((*position, result));
             }
-            finished.not_verified.extend(payload.iter().flat_map(|payload| payload.sheet.not_verified.clone()));
+            finished.not_verified.extend(payload.iter().flat_map(|payload| payload.expectations.not_verified.clone()));
             request.progress.inc(items.len() as u64);
         }
         Ok(finished)

@@ -7,13 +7,13 @@ use anyhow::ensure;
 use pmucheck_cases::x86::{EventList, Variant, cases};
 use pmucheck_cases::{Tier, Title};
 use pmucheck_guest::Observations;
-use pmucheck_guest::x86::driver::{Ending, Run};
-use pmucheck_guest::x86::{Fault, Payload, Platform, protocol};
+use pmucheck_guest::x86::protocol::{Ending, Run};
+use pmucheck_guest::x86::{Exception, Payload, Platform, protocol};
 use pmucheck_profiles::{EventFile, ExtendedLeaf, Pmu, Profile};
 
 use crate::backend::Explanation;
 use crate::choice::Choice;
-use crate::report::{AskedAndOffered, CaseResult, Status};
+use crate::result::{AskedAndOffered, CaseResult, Status};
 use crate::verdict::Recognition;
 
 #[derive(Clone)]
@@ -138,7 +138,7 @@ impl Plan {
     pub fn explain(&self, id: &str) -> Result<Explanation, String> {
         let items = self.items(&Choice::new([id], Tier::Quick));
         let payload = self.payload(&items.first().ok_or("is no variant on this backend")?.variant)?;
-        Ok(Explanation { listing: payload.listing(), sheet: payload.sheet })
+        Ok(Explanation { listing: payload.listing(), expectations: payload.expectations })
     }
 
     /// The result of `item`, before anything is known of how it went.
@@ -152,7 +152,7 @@ impl Plan {
         let Run { ending, observations } = run;
         let mut result = match ending {
             Ending::Finished { evaluated, misses } => {
-                let result = result.judged(&payload.sheet, observations, self.recognition());
+                let result = result.judged(&payload.expectations, observations, self.recognition());
                 if (*evaluated, misses.len()) == (result.checks, result.misses.len()) {
                     result
                 } else {
@@ -160,7 +160,7 @@ impl Plan {
                 }
             }
             Ending::Exception { vector, address } => {
-                let (instruction, exception) = (payload.describe(*address), Fault::SHOWN.value((*vector).into()));
+                let (instruction, exception) = (payload.describe(*address), Exception::SHOWN.value((*vector).into()));
                 result
                     .cut_short(Status::Fail, format!("{instruction} must not fault, and raised exception {exception}"))
             }

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use pmucheck_profiles::power::{BranchFilter, Code, Events, Exclude, Pmc, Pmu, Spr};
 
-use crate::columns::columns;
+use crate::text::columns;
 
 #[derive(clap::Args, Debug, Default, PartialEq)]
 #[command(next_help_heading = "POWER")]

@@ -4,10 +4,11 @@ mod grids;
 
 use quick_xml::escape::escape;
 
-use super::query::Totals;
-use super::words::{self, printable};
-use super::{Status, counted, findings, pretty};
+use super::totals::Totals;
+use super::{findings, pretty, words};
 use crate::gate::Verdict;
+use crate::result::Status;
+use crate::text::{counted, printable};
 
 /// How many findings get a card. The rest are among the results.
 const CARDS: usize = 200;
@@ -62,10 +63,10 @@ fn list((title, items): &pretty::List) -> String {
 
 /// A case's variants are one text node in a closed element, so tens of thousands of them cost no layout.
 fn cases(verdict: &Verdict) -> String {
-    let case = |(case, mut results): (&str, Vec<(&super::CaseResult, _)>)| {
+    let case = |(case, mut results): (&str, Vec<(&crate::result::CaseResult, _)>)| {
         let totals: Totals = results.iter().map(|(result, _)| result.status).collect();
         results.sort_by_key(|(result, _)| std::cmp::Reverse(result.status));
-        let line = |&(result, change): &(&super::CaseResult, _)| {
+        let line = |&(result, change): &(&crate::result::CaseResult, _)| {
             format!("{:<5}  {}  {}", result.status, result.id, words::headline(result, change)).trim_end().to_owned()
         };
         format!(
@@ -76,7 +77,7 @@ fn cases(verdict: &Verdict) -> String {
             text(&results.iter().map(line).collect::<Vec<_>>().join("\n")),
         )
     };
-    super::tally_by(verdict.results(), |(result, _)| result.case()).into_iter().map(case).collect()
+    crate::result::group_by(verdict.results(), |(result, _)| result.case()).into_iter().map(case).collect()
 }
 
 fn run(verdict: &Verdict) -> String {

@@ -5,9 +5,10 @@ use std::io;
 use quick_xml::Writer;
 use quick_xml::events::{BytesDecl, BytesText, Event};
 
-use super::words::{self, one_line, printable};
-use super::{Status, pretty, tally_by};
+use super::{pretty, words};
 use crate::gate::Verdict;
+use crate::result::{Status, group_by};
+use crate::text::{one_line, printable};
 
 /// Later failures get only their message, which keeps a file under GitLab's limit of 30 MB.
 const DETAILED_FAILURES: usize = 1000;
@@ -82,7 +83,7 @@ fn write_run(xml: &mut Writer<Vec<u8>>, run: &str, verdict: &Verdict, tests: &[T
     let properties: Vec<_> =
         own.into_iter().chain(facts).map(|(name, value)| (one_line(name), one_line(value))).collect();
     let mut summary = Some(pretty::render(std::slice::from_ref(verdict), false, false));
-    for (group, tests) in tally_by(tests, |test| test.prefix(1)) {
+    for (group, tests) in group_by(tests, |test| test.prefix(1)) {
         let (name, counts) = (format!("{run}{group}"), counts(tests.iter().copied()));
         let suite = xml.create_element("testsuite").with_attribute(("name", &*name));
         suite.with_attributes(counts.iter().map(|(name, count)| (*name, count.as_str()))).write_inner_content(

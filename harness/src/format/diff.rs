@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use anstyle::Style;
 
 use super::pretty::{self, Page};
-use super::{Report, words};
+use super::words;
 use crate::gate::{Setup, Verdict};
+use crate::result::Report;
 
 /// A value with more words than this is a list, such as that of the MSR indices.
 const WORDS_OF_A_VALUE: usize = 12;

@@ -1,22 +1,14 @@
 //! What a hypervisor must provide to run payloads. The operations are KVM's, and a refusal is a value.
 
 use anyhow::Result;
+use pmucheck_guest::x86::{Errno, EventFilter, MsrFilter, Payload, Start};
 use pmucheck_profiles::{Msr, Pmu};
-
-use super::{Errno, EventFilter, MsrFilter, Payload};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Vm(pub usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Vcpu(pub usize);
-
-/// A vCPU starts here, in ring 0 of long mode, with the control registers and tables of [`super::layout`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Start {
-    pub rip: u64,
-    pub rsp: u64,
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Exit {

@@ -11,39 +11,39 @@ use crate::{Basis, Bug, Expectation, Reading, Shown, Slot, Symptom};
 
 /// All that a case expects of one run.
 #[derive(Clone, Debug, Default)]
-pub struct Sheet {
+pub struct Expectations {
     /// How many words of the result page are in use.
     pub slots: u32,
-    pub expectations: Vec<Expectation>,
+    pub list: Vec<Expectation>,
     /// What the case had to leave out here, and how to get it.
     pub not_verified: Vec<String>,
 }
 
 #[derive(Default)]
-struct Book {
-    sheet: Sheet,
+struct Draft {
+    expectations: Expectations,
     context: String,
     kvm_rules: bool,
 }
 
-/// A shared handle on a [`Sheet`] that is being written.
+/// A shared handle on a [`Expectations`] that is being written.
 #[derive(Clone)]
-pub struct Ledger(Rc<RefCell<Book>>);
+pub struct Observer(Rc<RefCell<Draft>>);
 
-impl Ledger {
+impl Observer {
     /// The first `reserved_slots` slots, [`Slot::ZERO`] among them, are the caller's.
     /// Without `kvm_rules`, expectations that rest on [`Basis::Kvm`] are left out.
     pub fn new(reserved_slots: u32, kvm_rules: bool) -> Self {
-        let sheet = Sheet { slots: reserved_slots.max(1), ..Sheet::default() };
-        Self(Rc::new(RefCell::new(Book { sheet, kvm_rules, ..Book::default() })))
+        let expectations = Expectations { slots: reserved_slots.max(1), ..Expectations::default() };
+        Self(Rc::new(RefCell::new(Draft { expectations, kvm_rules, ..Draft::default() })))
     }
 
     /// A value in a new slot, which the caller has the payload or the host fill.
     pub fn observe(&self, name: impl Display, shown: Shown) -> Value {
-        let sheet = &mut self.0.borrow_mut().sheet;
-        let reading = Reading { slot: Slot(sheet.slots), minus: Slot::ZERO, mask: u64::MAX };
-        sheet.slots += 1;
-        Value { ledger: self.clone(), reading, name: name.to_string(), shown, counter: None }
+        let expectations = &mut self.0.borrow_mut().expectations;
+        let reading = Reading { slot: Slot(expectations.slots), minus: Slot::ZERO, mask: u64::MAX };
+        expectations.slots += 1;
+        Value { observer: self.clone(), reading, name: name.to_string(), shown, counter: None }
     }
 
     /// Says what is going on, for the messages of all expectations up to the next call.
@@ -52,14 +52,14 @@ impl Ledger {
     }
 
     pub fn not_verified(&self, what_and_how: impl Display) {
-        let (notes, note) = (&mut self.0.borrow_mut().sheet.not_verified, what_and_how.to_string());
+        let (notes, note) = (&mut self.0.borrow_mut().expectations.not_verified, what_and_how.to_string());
         if !notes.contains(&note) {
             notes.push(note);
         }
     }
 
-    pub fn finish(self) -> Sheet {
-        self.0.take().sheet
+    pub fn finish(self) -> Expectations {
+        self.0.take().expectations
     }
 }
 
@@ -72,7 +72,7 @@ pub(crate) fn largest_count(mask: u64) -> u64 {
 #[derive(Clone)]
 #[must_use = "a value is only checked by one of its expect methods"]
 pub struct Value {
-    ledger: Ledger,
+    observer: Observer,
     reading: Reading,
     name: String,
     shown: Shown,
@@ -133,24 +133,24 @@ impl Value {
 
     pub fn expect_within(&self, wanted: RangeInclusive<u64>, basis: Basis) -> Check {
         assert!(!wanted.is_empty(), "nothing can meet {wanted:?}");
-        let mut book = self.ledger.0.borrow_mut();
-        if matches!(basis, Basis::Kvm(_)) && !book.kvm_rules {
-            return Check { ledger: self.ledger.clone(), index: None };
+        let mut draft = self.observer.0.borrow_mut();
+        if matches!(basis, Basis::Kvm(_)) && !draft.kvm_rules {
+            return Check { observer: self.observer.clone(), index: None };
         }
-        let subject = match book.context.as_str() {
+        let subject = match draft.context.as_str() {
             "" => self.name.clone(),
             context => format!("{context}: {}", self.name),
         };
         let Self { reading, shown, counter, .. } = *self;
-        let expectations = &mut book.sheet.expectations;
+        let expectations = &mut draft.expectations.list;
         expectations.push(Expectation { subject, reading, wanted, basis, shown, counter, symptoms: Vec::new() });
-        Check { ledger: self.ledger.clone(), index: Some(expectations.len() - 1) }
+        Check { observer: self.observer.clone(), index: Some(expectations.len() - 1) }
     }
 }
 
 /// An expectation that has just been made.
 pub struct Check {
-    ledger: Ledger,
+    observer: Observer,
     index: Option<usize>,
 }
 
@@ -162,7 +162,7 @@ impl Check {
 
     pub fn bug_within(self, bug: &'static Bug, seen: RangeInclusive<u64>) -> Self {
         if let Some(index) = self.index {
-            self.ledger.0.borrow_mut().sheet.expectations[index].symptoms.push(Symptom { bug, seen });
+            self.observer.0.borrow_mut().expectations.list[index].symptoms.push(Symptom { bug, seen });
         }
         self
     }
@@ -182,10 +182,10 @@ mod tests {
 
     #[test]
     fn a_difference_wraps_at_its_mask_and_a_fall_is_no_rise() {
-        let ledger = Ledger::new(1, true);
-        let (before, after) = (ledger.observe("a", Shown::Count), ledger.observe("b", Shown::Count));
+        let observer = Observer::new(1, true);
+        let (before, after) = (observer.observe("a", Shown::Count), observer.observe("b", Shown::Count));
         after.since(&before).masked(0xffff_ffff).expect_at_least(1, BASIS);
-        let expectation = &ledger.finish().expectations[0];
+        let expectation = &observer.finish().list[0];
         assert_eq!(expectation.miss(&Observations(vec![0, 0xffff_fffe, 3])), None);
         assert_eq!(expectation.miss(&Observations(vec![0, 3, 2])), Some(0xffff_ffff));
         assert_eq!(expectation.wanted_in_words(), "at least 1");
@@ -193,10 +193,10 @@ mod tests {
 
     #[test]
     fn kvm_rules_apply_only_under_kvm() {
-        let ledger = Ledger::new(1, false);
-        let value = ledger.observe("a", Shown::Count);
+        let observer = Observer::new(1, false);
+        let value = observer.observe("a", Shown::Count);
         value.expect_eq(0, Basis::Kvm("test"));
         value.expect_eq(0, BASIS);
-        assert_eq!(ledger.finish().expectations.iter().map(|e| e.basis).collect::<Vec<_>>(), [BASIS]);
+        assert_eq!(observer.finish().list.iter().map(|e| e.basis).collect::<Vec<_>>(), [BASIS]);
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::CaseResult;
+use crate::result::CaseResult;
 
 /// More values than this are no explanation.
 const LISTED_VALUES: usize = 4;
@@ -29,11 +29,11 @@ enum Test {
 }
 
 /// Whether a field is a set of bits, and not a number.
-pub(super) fn is_mask(field: &str) -> bool {
+pub(crate) fn is_mask(field: &str) -> bool {
     field.ends_with("mask") || field == "unavailable_events"
 }
 
-pub(super) fn value_in_words(field: &str, value: u64) -> String {
+pub(crate) fn value_in_words(field: &str, value: u64) -> String {
     if is_mask(field) { format!("{value:#x}") } else { value.to_string() }
 }
 

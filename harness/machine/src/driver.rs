@@ -1,40 +1,18 @@
 //! Runs one payload on a machine: answers its hypercalls and carries out its host steps.
 
 use anyhow::{Context, Result, bail, ensure};
+use pmucheck_guest::x86::layout::{RESULTS, address_of};
+use pmucheck_guest::x86::protocol::{EXCEPTION_ADDRESS, Ending, Hypercall, Run};
+use pmucheck_guest::x86::{Errno, Payload, Peer, PeerVm, Start, Step};
+use pmucheck_guest::{Observations, Slot};
 use pmucheck_profiles::{Msr, Pmu, msr};
 
-use super::layout::{RESULTS, address_of};
-use super::machine::{Exit, Machine, Start, Vcpu, Vm};
-use super::protocol::{EXCEPTION_ADDRESS, Hypercall};
-use super::{Errno, Payload, Peer, PeerVm, Step};
-use crate::{Observations, Slot};
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Run {
-    pub ending: Ending,
-    pub observations: Observations,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Ending {
-    /// The end record came, after the guest had evaluated that many expectations and reported those misses.
-    Finished {
-        evaluated: u32,
-        misses: Vec<u32>,
-    },
-    /// An exception came where none was allowed for.
-    Exception {
-        vector: u32,
-        address: u64,
-    },
-    Crashed(String),
-    TimedOut,
-}
+use crate::machine::{Exit, Machine, Vcpu, Vm};
 
 /// Runs `payload` on a fresh vCPU whose CPUID describes `pmu`.
 pub fn run(machine: &mut dyn Machine, payload: &Payload, pmu: &Pmu) -> Result<Run> {
     let vm = machine.load(payload)?;
-    let mut results = vec![0; 8 * payload.sheet.slots as usize];
+    let mut results = vec![0; 8 * payload.expectations.slots as usize];
     machine.write_memory(RESULTS.start, &results)?;
     let mut cpu = Cpu { vm, vcpu: machine.create_vcpu(vm, pmu, Payload::START)? };
     let mut driver = Driver { machine, payload, pmu, peers: Vec::new() };
@@ -92,7 +70,7 @@ impl Driver<'_> {
                 Some(Hypercall::End(evaluated)) => return Ok(Some(Ending::Finished { evaluated, misses })),
                 Some(Hypercall::Exception(vector)) => return Ok(Some(Ending::Exception { vector, address: 0 })),
                 Some(Hypercall::Yield) => return Ok(None),
-                Some(Hypercall::Miss(index)) if misses.len() < self.payload.sheet.expectations.len() => {
+                Some(Hypercall::Miss(index)) if misses.len() < self.payload.expectations.list.len() => {
                     misses.push(index)
                 }
                 Some(Hypercall::Step(index)) if (index as usize) < steps.len() => {

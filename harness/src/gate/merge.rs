@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use anyhow::{Result, bail, ensure};
 use pmucheck_cases::Group;
 
-use super::{Report, Shard, words};
-use crate::gate::Setup;
+use super::Setup;
+use crate::result::{Report, Shard};
+use crate::text::one_line;
 
 /// Machines that are otherwise alike get microcode updates at different times.
 const FACTS_THAT_MAY_DIFFER: [&str; 1] = ["microcode"];
@@ -77,7 +78,7 @@ fn mismatch((name, report): &Part, (other_name, other): &Part) -> String {
     let (ours, theirs) = (identity(report), identity(other));
     let differing = ours.keys().chain(theirs.keys()).find(|key| ours.get(*key) != theirs.get(*key));
     differing.map_or(String::new(), |key| {
-        let shown = |value: Option<&String>| value.map_or("nothing".to_owned(), |value| words::one_line(value));
+        let shown = |value: Option<&String>| value.map_or("nothing".to_owned(), |value| one_line(value));
         let (ours, theirs) = (shown(ours.get(key)), shown(theirs.get(key)));
         format!(
             "\n{other_name} is not of that run, as they differ in {key}:\n  {name}: {ours}\n  {other_name}: {theirs}"

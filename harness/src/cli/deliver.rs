@@ -1,46 +1,16 @@
 //! The options and the last steps that `run` and `report` share: judge, write, and pick the exit code.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anstream::{AutoStream, ColorChoice};
 use anyhow::Result;
 
-use super::{Report, html, json, junit, ktap, pretty, words};
+use crate::format::{Format, pretty, words};
 use crate::gate::{Baseline, Exit, Setup, Verdict};
 use crate::output;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Format {
-    Pretty,
-    Ktap,
-    Json,
-    Junit,
-    Html,
-}
-
-impl Format {
-    fn of_file(path: &Path) -> Option<Self> {
-        match path.extension()?.to_str()?.to_ascii_lowercase().as_str() {
-            "ktap" | "tap" => Some(Self::Ktap),
-            "json" => Some(Self::Json),
-            "xml" => Some(Self::Junit),
-            "html" | "htm" => Some(Self::Html),
-            _ => None,
-        }
-    }
-
-    pub fn render(self, verdicts: &[Verdict], colour: bool) -> Result<Vec<u8>> {
-        Ok(match self {
-            Self::Pretty => pretty::render(verdicts, false, colour).into(),
-            Self::Html => html::render(verdicts).into(),
-            Self::Ktap => ktap::render(verdicts).into(),
-            Self::Json => json::render(verdicts)?,
-            Self::Junit => junit::render(verdicts)?,
-        })
-    }
-}
+use crate::result::Report;
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct ReportArgs {

@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use serde::Serialize;
 use serde_json::ser::Formatter;
 
-use super::Report;
 use crate::gate::Verdict;
+use crate::result::Report;
 
 #[derive(Serialize)]
 struct Document<'a> {

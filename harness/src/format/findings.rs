@@ -2,10 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::rule::is_mask;
+use indexmap::IndexMap;
+
 use super::words::{self, Row};
-use super::{BugFacts, CaseResult, Miss, Rule, Status, counted, tally_by};
+use crate::gate::rule::{Rule, is_mask};
 use crate::gate::{Change, Verdict};
+use crate::result::{BugFacts, CaseResult, Miss, Status, group_by};
+use crate::text::counted;
 
 /// How many other ways of failing a finding names.
 const OTHER_SYMPTOMS: usize = 3;
@@ -72,7 +75,7 @@ fn shares_of<'a>(
 ) -> Vec<Share<'a>> {
     let share = |cause, misses| Share { cause, result, change, misses };
     let (recognised, rest): (Vec<_>, Vec<_>) = misses.into_iter().partition(|miss| miss.bug.is_some());
-    let bugs = tally_by(recognised, |miss| miss.bug.as_ref().map_or("", |bug| &bug.id));
+    let bugs = group_by(recognised, |miss| miss.bug.as_ref().map_or("", |bug| &bug.id));
     let mut shares: Vec<_> = bugs.into_iter().map(|(id, misses)| share(Cause::Bug(id), misses)).collect();
     if !rest.is_empty() || (with_reason && (result.reason.is_some() || shares.is_empty())) {
         let mut unexplained = share(Cause::Unexplained { case: result.case() }, rest);
@@ -144,18 +147,18 @@ pub(super) fn accepted<'a>(verdict: &'a Verdict) -> Vec<Finding<'a>> {
 pub(super) fn extent<'a>(results: impl ExactSizeIterator<Item = &'a CaseResult>) -> String {
     const NAMED: usize = 3;
     let variants = counted(results.len(), "variant");
-    match &tally_by(results, CaseResult::case)[..] {
-        [(_, only)] if only.len() == 1 => only[0].id.clone(),
-        cases if cases.len() <= NAMED => format!("{variants} of {}", names(cases)),
-        cases => {
-            let groups = tally_by(cases, |(_, results)| results[0].group());
-            format!("{variants} of {} cases in {}", cases.len(), names(&groups))
+    let cases = group_by(results, CaseResult::case);
+    match cases.len() {
+        1 if cases[0].len() == 1 => cases[0][0].id.clone(),
+        ..=NAMED => format!("{variants} of {}", names(&cases)),
+        count => {
+            format!("{variants} of {count} cases in {}", names(&group_by(cases.values(), |results| results[0].group())))
         }
     }
 }
 
-fn names<T>(groups: &[(&str, T)]) -> String {
-    groups.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ")
+fn names<T>(groups: &IndexMap<&str, T>) -> String {
+    groups.keys().copied().collect::<Vec<_>>().join(", ")
 }
 
 impl<'a> Finding<'a> {
@@ -194,7 +197,7 @@ impl<'a> Finding<'a> {
     /// An example of each other rule that is broken, and each other early end, in case it has a cause of its own.
     fn other_symptoms(&self) -> impl Iterator<Item = String> {
         let unexplained = self.shares.iter().filter(|_| self.bug().is_none());
-        let kinds = tally_by(unexplained, |share| match share.symptom() {
+        let kinds = group_by(unexplained, |share| match share.symptom() {
             Cause::Miss { citation, .. } => Cause::Miss { citation, subject: "", signature: "" },
             reason => reason,
         });

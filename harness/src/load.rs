@@ -7,8 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 use pmucheck_guest::x86::image::log;
 use serde::Deserialize;
 
-use super::{Report, SCHEMA, Shard, Status};
 use crate::backend::image;
+use crate::result::{Report, SCHEMA, Shard, Status};
 
 const MAX_BYTES: u64 = 512 << 20;
 
@@ -18,7 +18,7 @@ pub fn load_whole_runs(paths: &[PathBuf]) -> Result<Vec<Report>> {
     for path in paths {
         parts.extend(load(path)?.into_iter().map(|report| (path.display().to_string(), report)));
     }
-    super::merge(parts)
+    crate::gate::merge(parts)
 }
 
 /// The runs in a file, as they are. There is at least one.

@@ -1,8 +1,9 @@
 //! KTAP version 1 (Documentation/dev-tools/ktap.rst in Linux). It is flat, since not every reader follows nesting.
 
-use super::words::{self, one_line, printable};
-use super::{Status, pretty};
+use super::{pretty, words};
 use crate::gate::Verdict;
+use crate::result::Status;
+use crate::text::{one_line, printable};
 
 fn diagnostics(text: &str) -> String {
     printable(text).lines().map(|line| format!("# {line}").trim_end().to_owned() + "\n").collect()

@@ -3,10 +3,11 @@
 use anstyle::{AnsiColor, Style};
 
 use super::findings::{self, Finding};
-use super::query::Totals;
-use super::words::{self, printable};
-use super::{CaseResult, Status, counted, tally_by};
+use super::totals::Totals;
+use super::words;
 use crate::gate::{Change, Verdict};
+use crate::result::{CaseResult, Status, group_by};
+use crate::text::{counted, printable};
 
 /// How many findings are shown in full.
 pub(super) const FULL_FINDINGS: usize = 10;
@@ -37,7 +38,7 @@ pub(super) fn changes(verdict: &Verdict) -> [List; 5] {
     let advice = if against == Verdict::BASELINE { ", so these entries are stale: record it again" } else { "" };
     let vanished = verdict.vanished.iter().map(|(id, what)| format!("{id}: {what}"));
     let better = verdict.results().filter(|(_, change)| matches!(change, Change::Better(_)));
-    let better = tally_by(better, |(result, change)| (result.case(), change.in_words(result.status)));
+    let better = group_by(better, |(result, change)| (result.case(), change.in_words(result.status)));
     let better = better.into_iter().map(|((_, words), results)| {
         format!("{}: {}", findings::extent(results.iter().map(|(result, _)| *result)), words.unwrap_or_default())
     });
@@ -55,7 +56,7 @@ pub(super) fn changes(verdict: &Verdict) -> [List; 5] {
 /// What a green run does not vouch for.
 pub(super) fn gaps(verdict: &Verdict) -> [List; 3] {
     let skipped = verdict.results().filter(|(result, change)| result.status == Status::Skip && !change.is_red());
-    let skipped = tally_by(skipped.map(|(result, _)| result), |result| result.reason.as_deref().unwrap_or_default());
+    let skipped = group_by(skipped.map(|(result, _)| result), |result| result.reason.as_deref().unwrap_or_default());
     let skipped =
         skipped.into_iter().map(|(reason, results)| format!("{reason}: {}", findings::extent(results.into_iter())));
     [
@@ -110,7 +111,7 @@ impl Page {
 
     /// A line for each event, and for each other group.
     fn table(&mut self, results: &[CaseResult]) {
-        let rows = tally_by(results, |result| if result.group() == "events" { result.case() } else { result.group() });
+        let rows = group_by(results, |result| if result.group() == "events" { result.case() } else { result.group() });
         let width = rows.iter().map(|(name, _)| name.len()).max().unwrap_or_default();
         self.gap();
         for (name, results) in rows {
@@ -158,7 +159,7 @@ impl Page {
 }
 
 /// With `brief`, for a run whose whole report goes elsewhere, there is no table and fewer findings are in full.
-pub(super) fn render(verdicts: &[Verdict], brief: bool, colour: bool) -> String {
+pub(crate) fn render(verdicts: &[Verdict], brief: bool, colour: bool) -> String {
     let mut page = Page::default();
     for (index, verdict) in verdicts.iter().enumerate() {
         if index > 0 {

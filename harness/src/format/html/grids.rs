@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::text;
+use crate::format::totals::Totals;
+use crate::format::words;
 use crate::gate::{Setup, Verdict};
-use crate::report::query::Totals;
-use crate::report::{CaseResult, Report, tally_by, words};
+use crate::result::{CaseResult, Report, group_by};
 
 const EMPTY_CELL: &str = "<td></td>";
 
@@ -52,7 +53,7 @@ pub(super) fn events_by_counter(report: &Report) -> String {
     table(
         "grid",
         &format!("<th>event</th><th>all</th>{headings}"),
-        tally_by(events, CaseResult::case).into_iter().map(row),
+        group_by(events, CaseResult::case).into_iter().map(row),
     )
 }
 
@@ -90,7 +91,7 @@ pub(super) fn hosts_by_case(verdicts: &[Verdict]) -> String {
         format!("<td class={status} title='{}'><b>{word}</b></td>", text(&conclusion))
     };
     let runs: Vec<BTreeMap<_, _>> = verdicts.iter().map(|verdict| verdict.report.by_case()).collect();
-    let cases = tally_by(verdicts.iter().flat_map(|verdict| &verdict.report.results), CaseResult::case);
+    let cases = group_by(verdicts.iter().flat_map(|verdict| &verdict.report.results), CaseResult::case);
     let rows = cases.into_iter().map(|(case, _)| {
         let totals = |results: &Vec<&CaseResult>| results.iter().map(|result| result.status).collect();
         let cells =

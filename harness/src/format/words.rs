@@ -1,29 +1,15 @@
 //! Wording that all formats share.
 
-use super::rule::value_in_words;
-use super::{CaseResult, Miss, Report, Status};
+use crate::gate::rule::value_in_words;
 use crate::gate::{Change, Exit, Setup, Verdict};
+use crate::result::{CaseResult, Miss, Report, Status};
+use crate::text::{one_line, printable};
 
 /// How many misses of one variant are spelled out. The JSON report has all.
 const MISSES_SHOWN: usize = 3;
 
 /// A label and its text.
 pub(super) type Row = (&'static str, String);
-
-pub(crate) fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-/// `text` without what would steer a terminal or is illegal in XML. Line feeds stay.
-pub(super) fn printable(text: &str) -> String {
-    let illegal =
-        |c: char| (c.is_control() && c != '\n') || matches!(c, '\u{2028}' | '\u{2029}' | '\u{fffe}' | '\u{ffff}');
-    text.replace(illegal, " ")
-}
-
-pub(super) fn one_line(text: &str) -> String {
-    printable(text).replace('\n', " ")
-}
 
 pub(super) fn heading(report: &Report) -> String {
     let kernel = report.kernel().map(|kernel| format!(", kernel {kernel}")).unwrap_or_default();
@@ -47,7 +33,7 @@ pub(super) fn caveat(report: &Report) -> Option<&'static str> {
 }
 
 /// The verdict in a word, and its reason.
-pub(super) fn conclusion(verdict: &Verdict) -> (Status, String) {
+pub(crate) fn conclusion(verdict: &Verdict) -> (Status, String) {
     let (exit, reason) = verdict.conclusion();
     let (status, word) = match exit {
         Exit::Pass => (Status::Pass, "PASS"),

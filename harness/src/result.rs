@@ -1,7 +1,9 @@
 //! What a run found. Serialized, this is the JSON report.
 
 use std::collections::BTreeMap;
+use std::hash::Hash;
 
+use indexmap::IndexMap;
 use pmucheck_guest::PmuMode;
 use pmucheck_profiles::Comparison;
 use serde::{Deserialize, Serialize};
@@ -82,8 +84,9 @@ pub struct Shard {
     pub count: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Status {
     Skip,
     Pass,
@@ -160,4 +163,70 @@ pub struct BugFacts {
     pub standing: String,
     /// The newest KVM is recorded to do this on such a host.
     pub known: bool,
+}
+
+impl Report {
+    pub fn by_case(&self) -> BTreeMap<&str, Vec<&CaseResult>> {
+        group_by(&self.results, CaseResult::case).into_iter().collect()
+    }
+
+    pub fn kernel(&self) -> Option<&str> {
+        self.host.facts.get("kernel").map(String::as_str)
+    }
+}
+
+impl Selection {
+    /// Whether the filters take in all of `id`, which may name a case or a variant.
+    pub fn selects(&self, id: &str) -> bool {
+        self.filters.is_empty() || self.filters.iter().any(|filter| pmucheck_cases::selects(filter, id))
+    }
+}
+
+impl CaseResult {
+    pub fn group(&self) -> &str {
+        self.id.split('.').next().unwrap_or_default()
+    }
+
+    /// `group.case`.
+    pub fn case(&self) -> &str {
+        self.id.match_indices('.').nth(1).map_or(&self.id, |(dot, _)| &self.id[..dot])
+    }
+
+    pub fn variant(&self) -> &str {
+        self.id.splitn(3, '.').nth(2).unwrap_or_default()
+    }
+
+    /// Addresses differ between variants and releases, while the cause stays the same. Shorter numbers, such as
+    /// most MSR indices, are kept.
+    pub fn reason_without_addresses(&self) -> Option<String> {
+        const LEAST_ADDRESS_DIGITS: usize = 5;
+        let mut pieces = self.reason.as_deref()?.split("0x");
+        let first = pieces.next().map(str::to_owned);
+        let rest = pieces.map(|piece| match piece.trim_start_matches(|c: char| c.is_ascii_hexdigit()) {
+            tail if piece.len() - tail.len() >= LEAST_ADDRESS_DIGITS => format!("0x?{tail}"),
+            _ => format!("0x{piece}"),
+        });
+        Some(first.into_iter().chain(rest).collect())
+    }
+
+    /// Whether it says something about the backend.
+    pub fn was_checked(&self) -> bool {
+        self.status == Status::Fail || (self.checks > 0 && matches!(self.status, Status::Pass | Status::Known))
+    }
+}
+
+impl Miss {
+    pub fn is_known(&self) -> bool {
+        self.bug.as_ref().is_some_and(|bug| bug.known)
+    }
+}
+
+/// Sorts `items` into groups by `key`, which come in the order of their first members.
+pub(crate) fn group_by<T: Copy, K: Eq + Hash>(
+    items: impl IntoIterator<Item = T>,
+    key: impl Fn(T) -> K,
+) -> IndexMap<K, Vec<T>> {
+    let mut groups = IndexMap::<_, Vec<_>>::new();
+    items.into_iter().for_each(|item| groups.entry(key(item)).or_default().push(item));
+    groups
 }

@@ -1,0 +1,48 @@
+//! The formats in which reports are written.
+
+pub mod diff;
+mod findings;
+mod html;
+mod json;
+mod junit;
+mod ktap;
+pub(crate) mod pretty;
+mod totals;
+pub(crate) mod words;
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::gate::Verdict;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    Pretty,
+    Ktap,
+    Json,
+    Junit,
+    Html,
+}
+
+impl Format {
+    pub fn of_file(path: &Path) -> Option<Self> {
+        match path.extension()?.to_str()?.to_ascii_lowercase().as_str() {
+            "ktap" | "tap" => Some(Self::Ktap),
+            "json" => Some(Self::Json),
+            "xml" => Some(Self::Junit),
+            "html" | "htm" => Some(Self::Html),
+            _ => None,
+        }
+    }
+
+    pub fn render(self, verdicts: &[Verdict], colour: bool) -> Result<Vec<u8>> {
+        Ok(match self {
+            Self::Pretty => pretty::render(verdicts, false, colour).into(),
+            Self::Html => html::render(verdicts).into(),
+            Self::Ktap => ktap::render(verdicts).into(),
+            Self::Json => json::render(verdicts)?,
+            Self::Junit => junit::render(verdicts)?,
+        })
+    }
+}
