@@ -15,8 +15,7 @@ pub struct Report {
     pub schema: u32,
     /// The version of pmucheck that made the run.
     pub pmucheck: String,
-    /// `kvm`, `model`, `qemu`, `command`, or `image` for the log of a boot image.
-    pub backend: String,
+    pub backend: BackendKind,
     pub host: Host,
     pub profile: ProfileFacts,
     pub selection: Selection,
@@ -35,6 +34,19 @@ pub struct Report {
     /// The claim of each case in `results`, by `group.case`.
     pub claims: BTreeMap<String, String>,
     pub results: Vec<CaseResult>,
+}
+
+/// Where the cases of a run were executed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum BackendKind {
+    Kvm,
+    Model,
+    Qemu,
+    Command,
+    /// A boot image that someone else started, and whose log was read afterwards.
+    Image,
 }
 
 /// Facts that explain a difference between two runs. None of them identifies a machine.
@@ -135,6 +147,10 @@ pub struct Miss {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub fields: Vec<FieldDifference>,
     pub basis: BasisFacts,
+    /// Where the expectation is written, such as `cases/src/x86/events/counts.rs:42`. Older reports lack it. It moves
+    /// with every edit, so nothing is grouped or compared by it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bug: Option<BugFacts>,
 }

@@ -97,6 +97,7 @@ fn describe(expectation: &Expectation, seen: u64, recognition: Recognition) -> M
         signature,
         fields: fields.into_iter().map(|field| difference(field, least, seen)).collect(),
         basis: BasisFacts { kind: basis.kind().to_owned(), citation: basis.citation().to_owned() },
+        source: None,
         bug: bug.map(|bug| BugFacts {
             id: bug.id.to_owned(),
             summary: bug.summary.to_owned(),

@@ -21,7 +21,7 @@ use super::vmm::{self, Ending, Limits, Session};
 use super::x86::Plan;
 use super::{Backend, Explanation, Facts, Outcome, Request};
 use crate::choice::Choice;
-use crate::result::Status;
+use crate::result::{BackendKind, Status};
 
 /// Stands for the image's path in a VMM's command line.
 pub const IMAGE: &str = "{image}";
@@ -173,7 +173,7 @@ impl UnderVmm {
 impl Backend for UnderVmm {
     fn facts(&self) -> Facts {
         let profile_fields = self.comparison.profile_fields();
-        Facts { name: "command", host: self.machine.host.clone(), profile_fields }
+        Facts { name: BackendKind::Command, host: self.machine.host.clone(), profile_fields }
     }
 
     fn list(&self, choice: &Choice) -> Vec<(Title, String)> {

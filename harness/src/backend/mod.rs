@@ -26,7 +26,7 @@ use pmucheck_profiles::Pmu;
 
 use self::kernel_log::KernelLog;
 use crate::choice::Choice;
-use crate::result::{AskedAndOffered, CaseResult, Host, ProfileFacts, Report, SCHEMA, Selection};
+use crate::result::{AskedAndOffered, BackendKind, CaseResult, Host, ProfileFacts, Report, SCHEMA, Selection};
 
 /// A place to run cases, already set up for one profile. No backend falls back to another.
 pub trait Backend: Send + Sync {
@@ -40,8 +40,7 @@ pub trait Backend: Send + Sync {
 }
 
 pub struct Facts {
-    /// The value of `--backend`.
-    pub name: &'static str,
+    pub name: BackendKind,
     pub host: Host,
     pub profile_fields: Vec<AskedAndOffered>,
 }
@@ -87,7 +86,7 @@ pub fn report(backend: &dyn Backend, profile_name: &str, request: &Request) -> R
     Ok(Report {
         schema: SCHEMA,
         pmucheck: env!("CARGO_PKG_VERSION").to_owned(),
-        backend: facts.name.to_owned(),
+        backend: facts.name,
         host: facts.host,
         profile: ProfileFacts { name: profile_name.to_owned(), fields: facts.profile_fields },
         selection: Selection {

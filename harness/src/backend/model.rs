@@ -8,7 +8,7 @@ use pmucheck_model::{Model, Options};
 use pmucheck_profiles::{Pmu, Profile};
 
 use super::x86::{Machines, OnMachines, Plan};
-use crate::result::Host;
+use crate::result::{BackendKind, Host};
 
 pub const DEFAULT_CPU: &str = "all-events";
 
@@ -33,7 +33,7 @@ pub fn open(cpu: &Pmu, profile: Option<&Profile>, options: Options) -> OnMachine
     facts.extend(options.fault.map(|fault| ("seeded fault".to_owned(), fault.name.to_string())));
     facts.extend(options.noise.map(|seed| ("noise seed".to_owned(), seed.to_string())));
     OnMachines {
-        name: "model",
+        name: BackendKind::Model,
         host: Host { facts, ..Host::with_cpu(cpu) },
         plan: Plan::new(Model::new(cpu, options).platform(), profile),
         not_verified: Vec::new(),

@@ -6,13 +6,13 @@ use pmucheck_profiles::{Pmu, Profile};
 
 use super::Diagnosis;
 use super::x86::{OnMachines, Plan};
-use crate::result::Host;
+use crate::result::{BackendKind, Host};
 
 const REASON: &str = "needs x86-64 Linux";
 
 pub fn open(profile: Option<&Profile>) -> Result<OnMachines> {
     Ok(OnMachines {
-        name: "kvm",
+        name: BackendKind::Kvm,
         host: Host { cpu: std::env::consts::ARCH.to_owned(), ..Host::default() },
         plan: Plan::new(Platform::bare(Pmu::default()), profile).blocked_by(REASON),
         not_verified: Vec::new(),

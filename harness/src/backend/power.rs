@@ -19,7 +19,7 @@ use super::kernel_log::KernelLog;
 use super::vmm::{self, Ending, Limits};
 use super::{Backend, Explanation, Facts, Outcome, Request};
 use crate::choice::Choice;
-use crate::result::{CaseResult, Host, Status};
+use crate::result::{BackendKind, CaseResult, Host, Status};
 use crate::verdict::Recognition;
 
 const PROGRAM: &str = "qemu-system-ppc64";
@@ -134,7 +134,7 @@ impl Backend for Qemu {
         }
         // The accelerator is part of the CPU's name, so that a baseline of TCG's faults never excuses KVM.
         let cpu = format!("{}-{}", self.pmu.cpu, self.accelerator);
-        Facts { name: "qemu", host: Host { cpu, facts, ..Host::default() }, profile_fields: Vec::new() }
+        Facts { name: BackendKind::Qemu, host: Host { cpu, facts, ..Host::default() }, profile_fields: Vec::new() }
     }
 
     fn list(&self, choice: &Choice) -> Vec<(Title, String)> {

@@ -16,7 +16,7 @@ fn facts_of(report: &Report) -> BTreeMap<String, String> {
     let setup = Setup::of(report);
     let own = [
         ("pmucheck", report.pmucheck.as_str()),
-        ("backend", &setup.backend),
+        ("backend", setup.backend.into()),
         ("CPU", &setup.cpu),
         ("PMU mode", setup.mode_in_words().unwrap_or("none")),
         ("lab", if setup.lab { "yes" } else { "no" }),

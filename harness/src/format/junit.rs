@@ -78,7 +78,8 @@ fn write_test(xml: &mut Writer<Vec<u8>>, run: &str, test: &Test) -> io::Result<(
 
 fn write_run(xml: &mut Writer<Vec<u8>>, run: &str, verdict: &Verdict, tests: &[Test]) -> io::Result<()> {
     let report = verdict.report;
-    let own = [("backend", &report.backend), ("cpu", &report.host.cpu), ("profile", &report.profile.name)];
+    let backend = report.backend.to_string();
+    let own = [("backend", &backend), ("cpu", &report.host.cpu), ("profile", &report.profile.name)];
     let facts = report.host.facts.iter().map(|(name, value)| (name.as_str(), value));
     let properties: Vec<_> =
         own.into_iter().chain(facts).map(|(name, value)| (one_line(name), one_line(value))).collect();

@@ -2,7 +2,7 @@
 
 use crate::gate::rule::value_in_words;
 use crate::gate::{Change, Exit, Setup, Verdict};
-use crate::result::{CaseResult, Miss, Report, Status};
+use crate::result::{BackendKind, CaseResult, Miss, Report, Status};
 use crate::text::{one_line, printable};
 
 /// How many misses of one variant are spelled out. The JSON report has all.
@@ -19,7 +19,7 @@ pub(super) fn heading(report: &Report) -> String {
 
 /// Says so where a run is no evidence about hardware.
 pub(super) fn caveat(report: &Report) -> Option<&'static str> {
-    if report.backend == "model" {
+    if report.backend == BackendKind::Model {
         Some(
             "This run used the built-in model. It shows that the cases are sound, and says nothing about this host or any hardware.",
         )

@@ -5,13 +5,13 @@ use std::fmt;
 use pmucheck_guest::PmuMode;
 use serde::{Deserialize, Serialize};
 
-use crate::result::{Host, Report};
+use crate::result::{BackendKind, Host, Report};
 
 /// What decides which variants exist and what they should give. The kernel is left out: it is what a gate tests.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Setup {
-    pub backend: String,
+    pub backend: BackendKind,
     pub cpu: String,
     pub pmu_mode: Option<PmuMode>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -21,13 +21,13 @@ pub struct Setup {
 }
 
 impl Setup {
-    pub fn new(backend: &str, host: &Host, profile: &str, tier: &str) -> Self {
-        let (backend, profile, tier) = (backend.to_owned(), profile.to_owned(), tier.to_owned());
+    pub fn new(backend: BackendKind, host: &Host, profile: &str, tier: &str) -> Self {
+        let (profile, tier) = (profile.to_owned(), tier.to_owned());
         Self { backend, cpu: host.cpu.clone(), pmu_mode: host.pmu_mode, lab: host.lab, profile, tier }
     }
 
     pub fn of(report: &Report) -> Self {
-        Self::new(&report.backend, &report.host, &report.profile.name, &report.selection.tier)
+        Self::new(report.backend, &report.host, &report.profile.name, &report.selection.tier)
     }
 
     /// Whether this is `recorded` with its PMU gone. That is a regression, and must not pass for an unknown host.

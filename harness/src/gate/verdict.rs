@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::outcome::Outcome;
 use super::{Change, Exit, Section};
-use crate::result::{CaseResult, Report, Status, group_by};
+use crate::result::{BackendKind, CaseResult, Report, Status, group_by};
 use crate::text::counted;
 
 pub struct Verdict<'a> {
@@ -115,7 +115,7 @@ impl<'a> Verdict<'a> {
         } else if errors > 0 {
             (Exit::Error, format!("the harness or its surroundings broke in {}", counted(errors, "variant")))
         } else if need_pmu.peek().is_some() && !need_pmu.any(CaseResult::was_checked) {
-            let hint = if self.report.backend == "kvm" { "; `pmucheck doctor` says more" } else { "" };
+            let hint = if self.report.backend == BackendKind::Kvm { "; `pmucheck doctor` says more" } else { "" };
             (Exit::NothingChecked, format!("cases that need a PMU were selected, and none of them could run{hint}"))
         } else if !results.iter().any(CaseResult::was_checked) {
             (Exit::NothingChecked, "no expectation was evaluated".to_owned())

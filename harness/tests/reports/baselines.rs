@@ -90,7 +90,7 @@ fn a_filter_an_id_or_a_shard_is_gated_on_what_it_selects() {
 }
 
 #[rstest]
-#[case(|report: &mut Report| report.backend = "model".into())]
+#[case(|report: &mut Report| report.backend = BackendKind::Model)]
 #[case(|report: &mut Report| report.host.cpu = "amd-19-11".into())]
 #[case(|report: &mut Report| report.host.pmu_mode = Some(PmuMode::Mediated))]
 #[case(|report: &mut Report| report.host.lab = true)]

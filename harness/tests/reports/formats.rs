@@ -83,7 +83,7 @@ fn a_recognised_bug_and_a_second_symptom_are_not_hidden() {
 fn every_format_says_what_a_green_run_leaves_open() {
     let mut report = run([pass("a.b.c"), known("a.b.d", "lost_status"), ended("a.b.e", Status::Skip, "no LBR")]);
     report.not_verified.push("forced emulation is off".into());
-    report.backend = "model".into();
+    report.backend = BackendKind::Model;
     for format in [Format::Pretty, Format::Ktap, Format::Junit, Format::Html] {
         let parts = [
             "backend model",

@@ -10,7 +10,7 @@ pub fn run(results: impl IntoIterator<Item = CaseResult>) -> Report {
     Report {
         schema: SCHEMA,
         pmucheck: "0.1.0".into(),
-        backend: "kvm".into(),
+        backend: BackendKind::Kvm,
         host: Host { cpu: "intel-06-8f".into(), pmu_mode: Some(PmuMode::PerfBased), lab: false, facts },
         profile: ProfileFacts { name: "host".into(), fields: vec![version] },
         selection: Selection { tier: "default".into(), ..Selection::default() },
@@ -49,6 +49,7 @@ pub fn miss(subject: &str, bug: Option<&str>) -> Miss {
         signature: "12".into(),
         fields: Vec::new(),
         basis: BasisFacts { kind: "architecture".into(), citation: "SDM 21.2.1.2".into() },
+        source: None,
         bug: bug.map(|id| BugFacts {
             id: id.into(),
             summary: "Too many".into(),

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::machine::check_version;
 use super::{Machine, Suite, VERSION, name};
 use crate::choice::Choice;
-use crate::result::{AskedAndOffered, ProfileFacts, Report, SCHEMA, Selection};
+use crate::result::{AskedAndOffered, BackendKind, ProfileFacts, Report, SCHEMA, Selection};
 
 const RECORD: &str = "recipe";
 
@@ -85,7 +85,7 @@ fn report(log: &Log) -> Result<Report> {
     Ok(Report {
         schema: SCHEMA,
         pmucheck: VERSION.to_owned(),
-        backend: "image".to_owned(),
+        backend: BackendKind::Image,
         host: machine.host,
         profile: ProfileFacts { name: recipe.name, fields },
         selection: Selection { filters: recipe.filters, tier: Tier::Quick.name().to_owned(), ..Selection::default() },

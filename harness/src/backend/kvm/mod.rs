@@ -20,7 +20,7 @@ pub use self::doctor::diagnose;
 use self::machine::KvmMachine;
 use self::system::System;
 use super::x86::{Machines, OnMachines, Plan};
-use crate::result::Host;
+use crate::result::{BackendKind, Host};
 
 #[derive(Clone)]
 struct KvmMachines {
@@ -70,7 +70,7 @@ pub fn open(profile: Option<&Profile>) -> Result<OnMachines> {
         Err(error) => {
             let cpu = system::host_cpu();
             return Ok(OnMachines {
-                name: "kvm",
+                name: BackendKind::Kvm,
                 host: Host { lab: super::is_in_lab(), ..Host::with_cpu(&cpu) },
                 plan: Plan::new(Platform::bare(system::without_pmu(&cpu)), profile).blocked_by("needs /dev/kvm"),
                 not_verified: vec![format!("anything on KVM: {}", doctor::no_device(&error))],
@@ -82,7 +82,7 @@ pub fn open(profile: Option<&Profile>) -> Result<OnMachines> {
     let machines = KvmMachines { system, cores: Cores::allowed()? };
     let platform = machines.platform()?;
     Ok(OnMachines {
-        name: "kvm",
+        name: BackendKind::Kvm,
         host: machines.system.host(&platform),
         not_verified: doctor::losses(&platform),
         plan: match capacity::is_locked_out(&platform) {

@@ -16,7 +16,7 @@ use super::command::{IMAGE, UnderVmm, Vmm, as_file};
 use super::image::Suite;
 use super::{Backend, Explanation, Facts, Outcome, Request, kvm, vmm};
 use crate::choice::Choice;
-use crate::result::Status;
+use crate::result::{BackendKind, Status};
 
 const PROGRAM: &str = "qemu-system-x86_64";
 /// The one case whose host step QEMU carries out.
@@ -80,7 +80,7 @@ impl Qemu {
 
 impl Backend for Qemu {
     fn facts(&self) -> Facts {
-        Facts { name: "qemu", ..self.0.facts() }
+        Facts { name: BackendKind::Qemu, ..self.0.facts() }
     }
 
     fn list(&self, choice: &Choice) -> Vec<(Title, String)> {

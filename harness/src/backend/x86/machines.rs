@@ -14,7 +14,7 @@ use super::{Item, Plan};
 use crate::backend::kernel_log::KernelLog;
 use crate::backend::{Backend, Explanation, Facts, Outcome, Request};
 use crate::choice::Choice;
-use crate::result::{CaseResult, Host, Status};
+use crate::result::{BackendKind, CaseResult, Host, Status};
 
 pub trait Machines: Send + Sync {
     /// How many jobs can run without disturbing each other.
@@ -31,7 +31,7 @@ pub trait Machines: Send + Sync {
 
 /// The backends `kvm` and `model`.
 pub struct OnMachines {
-    pub name: &'static str,
+    pub name: BackendKind,
     pub host: Host,
     pub plan: Plan,
     /// What no run here can show, whatever it selects.
