@@ -1,7 +1,38 @@
 //! Plain text for people: columns, plurals, and users' words made harmless.
 
+use textwrap::core::display_width;
+use textwrap::{Options, WordSplitter};
+
 /// One very long cell pushes its own row out of line, and does not widen every other.
 const MAX_WIDTH: usize = 72;
+/// Prose in a narrower column than this is hard to read.
+const LEAST_PROSE_WIDTH: usize = 40;
+
+/// How wide text for standard output may be: `COLUMNS`, or else the terminal's width. A pipe has no limit.
+pub fn window_width() -> Option<usize> {
+    let asked = std::env::var("COLUMNS").ok().and_then(|columns| columns.parse().ok()).filter(|&width| width > 0);
+    asked.or_else(|| Some(console::Term::stdout().size_checked()?.1.into()))
+}
+
+/// The lines of `text`, wrapped to `width`. The first starts with `lead`, and the others are indented as far.
+/// Words are never split, so that ids and paths can be copied.
+pub fn hanging(lead: &str, text: &str, width: usize) -> String {
+    let indent = " ".repeat(display_width(lead));
+    let whole_words = Options::new(width).break_words(false).word_splitter(WordSplitter::NoHyphenation);
+    textwrap::fill(&printable(text), whole_words.initial_indent(lead).subsequent_indent(&indent)) + "\n"
+}
+
+/// Names, each with its prose wrapped beside it. The prose goes below a name that would leave it too little room.
+pub fn columns_within(rows: &[[String; 2]], width: usize) -> String {
+    let leaves_room = |indent: &usize| indent + LEAST_PROSE_WIDTH <= width;
+    let indent = rows.iter().map(|[name, _]| display_width(name) + 2).filter(leaves_room).max().unwrap_or(4);
+    let row = |cells: &[String; 2]| match cells.each_ref().map(|cell| one_line(cell)) {
+        [name, prose] if prose.is_empty() => name + "\n",
+        [name, prose] if display_width(&name) + 2 <= indent => hanging(&format!("{name:indent$}"), &prose, width),
+        [name, prose] => format!("{name}\n{}", hanging(&" ".repeat(indent), &prose, width)),
+    };
+    rows.iter().map(row).collect()
+}
 
 /// The rows with their columns lined up. Control characters become spaces, as cells may hold text from users' files.
 pub fn columns<T: AsRef<str>, const N: usize>(rows: &[[T; N]]) -> String {
@@ -27,4 +58,18 @@ pub fn printable(text: &str) -> String {
 
 pub fn one_line(text: &str) -> String {
     printable(text).replace('\n', " ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn prose_wraps_beside_a_short_name_and_below_a_long_one() {
+        let prose = "The counter wraps to zero and raises a well-timed PMI.";
+        let rows = ["wrap", "a_much_longer_name"].map(|name| [name.to_owned(), prose.to_owned()]);
+        let wrapped = "The counter wraps to zero and raises a\n      well-timed PMI.\n";
+        assert_eq!(columns_within(&rows, 50), format!("wrap  {wrapped}a_much_longer_name\n      {wrapped}"));
+        assert_eq!(columns_within(&rows, 100), columns(&rows));
+    }
 }
