@@ -8,16 +8,22 @@ PATH=$(realpath "${CARGO_TARGET_DIR:-target}")/release:$PATH
 table=$(mktemp)
 trap 'rm -f "$table"' EXIT
 
-# `doctor` exits 4 on a host without a virtual PMU.
-hyperfine --shell=none --ignore-failure --warmup 1 --runs 5 --export-markdown "$table" \
+# measure HYPERFINE_ARGUMENT...: hyperfine fails if a command does, so an error message is never what gets timed.
+measure() {
+    hyperfine --shell=none --style none --warmup 1 --runs 5 --export-markdown "$table" "$@"
+    cat "$table"
+}
+
+measure \
     'pmucheck list' \
-    'pmucheck doctor' \
     'pmucheck run disabled.no_pmu.base' \
-    'pmucheck run --backend model enumeration.every_event.v2_fw1_len13_ebx1aaa' \
+    'pmucheck run --backend model enumeration.every_event.v2_fw1_len13_ebxaaa' \
     'pmucheck run --backend model --tier quick' \
     'pmucheck run --backend model --jobs 1' \
-    'pmucheck run --backend model --jobs 2' >/dev/null 2>&1
-cat "$table"
+    'pmucheck run --backend model --jobs 2'
+# `doctor` exits 4 on a host without a virtual PMU. No other failure is excused.
+pmucheck doctor >/dev/null || (($? == 4))
+measure --ignore-failure 'pmucheck doctor'
 for tier in quick default exhaustive; do
     command time -f "$tier tier on the model: %e s, %M KiB" pmucheck run --backend model --tier "$tier" | tail -n 2
 done
