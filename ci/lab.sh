@@ -63,10 +63,11 @@ start locked-out "--nmi-watchdog --mediated" "--tier quick"
 start watchdog "--nmi-watchdog" "--tier quick --profile all-events"
 wait
 
-# docs/cases.md marks the cases that are not in this list.
+# Every case must have run on the newest KVM, apart from those in not-on-kvm.txt, which docs/cases.md marks.
 jq -r '.results[] | select(.checks > 0) | .id | sub("\\.[^.]*$"; "")' "$runs"/[!6]*.json | LC_ALL=C sort -u >"$runs/ran-on-kvm.txt"
+"$pmucheck" list --tier quick | sed 's/\.[^.]*$//' | LC_ALL=C sort -u | LC_ALL=C comm -23 - "$runs/ran-on-kvm.txt" >"$runs/not-on-kvm.txt"
 if [[ $record == --record ]]; then
-    cp "$runs/ran-on-kvm.txt" ci/baselines/
+    cp "$runs/not-on-kvm.txt" ci/baselines/
     for kernel in 6.1 6.12 7.3; do
         rm -f "ci/baselines/linux-$kernel.toml"
         "$pmucheck" baseline "$runs/$kernel"-*.json --output "ci/baselines/linux-$kernel.toml"
@@ -77,7 +78,7 @@ for log in "$runs"/*.log; do
     [[ $name == 6.* || $name == locked-out ]] || judge "$name" 0
     [[ $name != [67].* ]] || judge "$name" 0 --baseline "ci/baselines/linux-${name%%-*}.toml"
 done
-diff ci/baselines/ran-on-kvm.txt "$runs/ran-on-kvm.txt"
+diff ci/baselines/not-on-kvm.txt "$runs/not-on-kvm.txt"
 judge locked-out 4
 says locked-out "kernel.nmi_watchdog=0"
 says pinned "the host holds 3 general"

@@ -1,31 +1,31 @@
 //! How the backend `kvm` scales from one job to two. It repeats a payload that needs no PMU, so any /dev/kvm will do.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use pmucheck::backend::kvm;
-use pmucheck::choice::Choice;
+use pmucheck::plan::Choice;
 use pmucheck::result::Status;
 use pmucheck_cases::Tier;
-use pmucheck_machine::driver;
+use pmucheck::run::run_one;
 use pmucheck_profiles::Profile;
 
 const VCPUS: u32 = 1_000;
 
 fn main() -> Result<()> {
     let backend = kvm::open(Some(&Profile::load("none")?))?;
-    let (plan, machines) = (&backend.plan, backend.machines.as_ref().context("no /dev/kvm")?);
-    ensure!(machines.most_jobs() >= 2, "this needs two cores");
-    let item = plan.items(&Choice::new(["disabled.no_pmu"], Tier::Quick)).remove(0);
-    let payload = plan.payload(&item.variant).map_err(anyhow::Error::msg)?;
+    let (plan, runners) = (&backend.plan, backend.runners().context("no /dev/kvm")?);
+    ensure!(runners.most_jobs() >= 2, "this needs two cores");
+    let variant = plan.select(&Choice::new(["disabled.no_pmu"], Tier::Quick)).remove(0);
+    let payload = plan.payload(&variant).map_err(anyhow::Error::msg)?;
+    let interrupted = AtomicBool::new(false);
     let seconds = |jobs| {
         let (started, taken) = (Instant::now(), AtomicU32::new(0));
         let work = |job| {
-            let mut machine = machines.start(job).unwrap();
+            let mut runner = runners.start(job, plan, &interrupted).unwrap();
             while taken.fetch_add(1, Ordering::Relaxed) < VCPUS {
-                let run = driver::run(machine.as_mut(), &payload, &plan.base).unwrap();
-                assert_eq!(plan.judge(&item, &payload, &run).status, Status::Pass);
+                assert_eq!(run_one(runner.as_mut(), plan, &variant, &payload).unwrap().status, Status::Pass);
             }
         };
         std::thread::scope(|scope| (0..jobs).for_each(|job| drop(scope.spawn(move || work(job)))));

@@ -1,14 +1,22 @@
 //! A guest-side conformance suite for KVM's virtual PMU.
+//!
+//! The modules stand in the order of the pipeline, and each imports only those above it.
 
-pub mod backend;
-pub mod choice;
-mod cli;
-pub mod format;
-pub mod gate;
-pub mod load;
+mod kernel_log;
 pub mod output;
 pub mod result;
 pub mod text;
-pub mod verdict;
+
+pub mod judge;
+pub mod plan;
+pub mod run;
+
+pub mod backend;
+pub mod gate;
+
+pub mod format;
+pub mod load;
+
+mod cli;
 
 pub use cli::main;

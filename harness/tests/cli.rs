@@ -36,6 +36,12 @@ fn results(arguments: &str) -> Vec<Value> {
 #[case("explain events.branches.emulated", 0, "(emulated) enter")]
 #[case("explain nested.rdpmc_exiting", 0, "vmlaunch")]
 #[case("explain registers.amd_precise_retire", 0, "Expectations, for the profile zen5")]
+#[case("run --backend model one_nmi", 64, "contain it:\n  overflow.one_nmi")]
+#[case("list events.branches.nativ", 64, "contain it:\n  events.branches.native")]
+#[case("list events.branches.base", 64, "these variants:\n  events.branches.native")]
+#[case("list zzz", 64, "the groups are events")]
+#[case("explain Global-Ctrl-Reset-Zero", 0, "fixed in Linux 6.9")]
+#[case("explain reset-zero", 64, "contain it:\n  global-ctrl-reset-zero")]
 #[case("explain events", 64, "is a group")]
 #[case("completions bash", 0, "--baseline")]
 fn exit_code_and_words(#[case] arguments: &str, #[case] code: i32, #[case] words: &str) {
@@ -81,4 +87,23 @@ fn a_variant_gives_the_same_result_alone_in_a_batch_and_in_a_shard() {
     assert_eq!(alone, std::slice::from_ref(failed));
     let shards = [1, 2, 3].map(|index| results(&format!("{selection} --shard {index}/3"))).concat();
     assert!(shards.len() == batch.len() && batch.iter().all(|result| shards.contains(result)));
+}
+
+#[test]
+fn a_list_fits_the_window() {
+    for arguments in [&["list"][..], &["list", "--faults"]] {
+        let output = Command::new(env!("CARGO_BIN_EXE_pmucheck")).args(arguments).env("COLUMNS", "80").output().unwrap();
+        let text = String::from_utf8(output.stdout).unwrap();
+        assert!(text.lines().count() > 200 && text.lines().all(|line| line.chars().count() <= 80), "{text}");
+    }
+}
+
+#[test]
+fn a_miss_and_its_explanation_name_the_line_of_the_expectation() {
+    let id = "registers.legacy_write_sign_extends.base";
+    let source = results(&format!("{id} --fault legacy-write-full-width"))[0]["misses"][0]["source"].as_str().unwrap().to_owned();
+    let (file, line) = source.split_once(':').unwrap();
+    let text = std::fs::read_to_string(format!("{}/../{file}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    assert!(text.lines().nth(line.parse::<usize>().unwrap() - 1).unwrap().contains("expect"), "{source}");
+    assert!(file.starts_with("cases/src/x86/registers/") && pmucheck(&format!("explain {id}")).1.contains(&source));
 }

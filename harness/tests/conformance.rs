@@ -8,20 +8,22 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use libtest_mimic::{Arguments, Failed, Trial};
-use pmucheck::backend::x86::OnMachines;
-use pmucheck::backend::{self, kvm, model};
-use pmucheck::choice::Choice;
+use pmucheck::run::Backend;
+use pmucheck::backend::{kvm, model};
+use pmucheck::plan::Choice;
 use pmucheck::format::Format;
 use pmucheck::gate::{Baseline, Exit, Setup, Verdict};
+use pmucheck::result::BackendKind;
+use pmucheck::run::Request;
 use pmucheck_cases::Tier;
-use pmucheck_cases::x86::{Case, cases};
+use pmucheck_cases::{Case, Group, Target, cases};
 use pmucheck_profiles::Profile;
 
-/// Each vendor's fullest PMU, and parts with the older kinds of records. On the latter only the groups for those run.
-const MODELS: [(&str, &[&str]); 3] = [("all-events", &[]), ("zen5", &[]), ("ice-lake-sp", &["lbr", "pebs"])];
+/// Each vendor's fullest PMU, and parts with the legacy LBRs and PEBS. On the latter only the groups for those run.
+const MODELS: [(&str, &[Group]); 3] = [("all-events", &[]), ("zen5", &[]), ("ice-lake-sp", &[Group::Lbr, Group::Pebs])];
 
 struct Place {
-    backend: OnMachines,
+    backend: Backend,
     profile: &'static str,
     baseline: Option<Baseline>,
     /// A PMU was demanded and there is none, so a case that needs one fails instead of being ignored.
@@ -31,12 +33,12 @@ struct Place {
 impl Place {
     fn can_run(&self, choice: &Choice) -> bool {
         let plan = &self.backend.plan;
-        plan.items(choice).iter().any(|item| plan.payload(&item.variant).is_ok())
+        plan.select(choice).iter().any(|variant| plan.payload(variant).is_ok())
     }
 
     /// The exit code and the report that `pmucheck run` would give.
     fn run(&self, choice: &Choice) -> Result<(Exit, String)> {
-        let mut report = backend::report_quietly(&self.backend, self.profile, choice)?;
+        let mut report = self.backend.run(self.profile, &Request::quiet(choice))?;
         report.rerun = format!("cargo run -- run --backend {} --profile {}", report.backend, self.profile);
         let section = self.baseline.as_ref().map(|baseline| baseline.section(&Setup::of(&report))).transpose()?;
         let verdict = Verdict::new(&report, false, section);
@@ -45,7 +47,7 @@ impl Place {
 
     /// Nextest shows a skip at run time as a pass, so what cannot run is marked while listing.
     fn trial(self: &Arc<Self>, name: String, case: &Case) -> Trial {
-        let (place, choice) = (Arc::clone(self), Choice::new([case.title.to_string()], Tier::Default));
+        let (place, choice) = (Arc::clone(self), Choice::new([case.to_string()], Tier::Default));
         let is_missed = || self.baseline.is_some() && !matches!(self.run(&choice), Ok((Exit::NothingChecked, _)));
         let is_demanded = self.lacks_required_pmu && case.needs_pmu;
         let is_ignored = !self.can_run(&choice) && !is_demanded && !is_missed();
@@ -64,7 +66,7 @@ fn open_kvm() -> Result<Place> {
     let path = std::env::var_os("PMUCHECK_BASELINE").filter(|path| !path.is_empty()).map(from_workspace);
     let (backend, baseline) = (kvm::open(None)?, path.as_deref().map(Baseline::load).transpose()?);
     let is_required = std::env::var_os("PMUCHECK_REQUIRE_KVM").is_some_and(|value| !value.is_empty() && value != "0");
-    let lacks_required_pmu = is_required && backend.plan.platform.at_once.general == 0;
+    let lacks_required_pmu = is_required && matches!(&backend.plan.target, Target::X86(x86) if x86.platform.at_once.general == 0);
     Ok(Place { backend, profile: "host", baseline, lacks_required_pmu })
 }
 
@@ -75,15 +77,16 @@ fn open_model(profile: &'static str) -> Result<Place> {
 
 fn trials(is_wanted: impl Fn(&str) -> bool) -> Result<Vec<Trial>> {
     let mut trials = Vec::new();
-    let mut add = |prefix: &str, groups: &[&str], open: &dyn Fn() -> Result<Place>| -> Result<()> {
-        let in_groups = cases().filter(|case| groups.is_empty() || groups.contains(&case.title.group.name()));
-        let named = in_groups.map(|case| (format!("{prefix}::{}", case.title).replace('.', "::"), case));
+    let mut add = |prefix: &str, groups: &[Group], open: &dyn Fn() -> Result<Place>| -> Result<()> {
+        let in_groups = cases().filter(|case| groups.is_empty() || groups.contains(&case.group));
+        let named = in_groups.map(|case| (format!("{prefix}::{case}").replace('.', "::"), case));
         let wanted: Vec<_> = named.filter(|(name, _)| is_wanted(name)).collect();
         if !wanted.is_empty() {
             let place = Arc::new(open()?);
-            let made = wanted.into_iter().map(|(name, case)| place.trial(name, case));
+            let has_variants = |case: &&'static Case| !case.variants(&place.backend.plan.target, Tier::Quick).is_empty();
+            let made = wanted.into_iter().filter(|(_, case)| has_variants(case)).map(|(name, case)| place.trial(name, case));
             // A case for another CPU is no test of this model.
-            trials.extend(made.filter(|trial| prefix == "kvm" || !trial.has_ignored_flag()));
+            trials.extend(made.filter(|trial| place.backend.kind == BackendKind::Kvm || !trial.has_ignored_flag()));
         }
         Ok(())
     };

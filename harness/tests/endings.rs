@@ -1,13 +1,14 @@
 //! A guest that hangs, crashes or misses is reported as such, and the machine goes on to run the next payload.
 
-use pmucheck::backend::x86::OnMachines;
+use std::sync::atomic::AtomicBool;
+
+use pmucheck::run::{Backend, run_one};
 use pmucheck::backend::{kvm, model};
-use pmucheck::choice::Choice;
+use pmucheck::plan::Choice;
 use pmucheck::result::{CaseResult, Status};
-use pmucheck_cases::Tier;
+use pmucheck_cases::{Payload, Target, Tier};
 use pmucheck_guest::Basis;
-use pmucheck_guest::x86::Guest;
-use pmucheck_machine::driver;
+use pmucheck_guest::x86::{Guest, Platform};
 use pmucheck_profiles::{Msr, Profile};
 
 type Body = fn(&mut Guest);
@@ -18,15 +19,20 @@ fn crash(g: &mut Guest) {
     g.wrmsr(Msr(0xdead), 0u64);
 }
 
-fn check_endings(backend: &OnMachines) {
-    let (plan, mut machine) = (&backend.plan, backend.machines.as_ref().unwrap().start(0).unwrap());
-    let item = plan.items(&Choice::new(["disabled.no_pmu"], Tier::Quick)).remove(0);
+fn platform(backend: &Backend) -> &Platform {
+    let Target::X86(target) = &backend.plan.target else { unreachable!("both backends are for x86") };
+    &target.platform
+}
+
+fn check_endings(backend: &Backend) {
+    let (plan, interrupted) = (&backend.plan, AtomicBool::new(false));
+    let mut runner = backend.runners().unwrap().start(0, plan, &interrupted).unwrap();
+    let variant = plan.select(&Choice::new(["disabled.no_pmu"], Tier::Quick)).remove(0);
     let mut run = |body: Body| -> CaseResult {
-        let mut guest = Guest::new(&plan.platform, false);
+        let mut guest = Guest::new(platform(backend), false);
         body(&mut guest);
         guest.constant(7).expect_eq(7, Basis::Heuristic("test"));
-        let payload = guest.finish().unwrap();
-        plan.judge(&item, &payload, &driver::run(machine.as_mut(), &payload, &plan.base).unwrap())
+        run_one(runner.as_mut(), plan, &variant, &Payload::X86(guest.finish().unwrap())).unwrap()
     };
     let early_ends: [(Body, _, _); 3] = [
         (|g| g.halt(), Status::Error, "did not finish in time"),
@@ -45,8 +51,8 @@ fn check_endings(backend: &OnMachines) {
 fn main() -> anyhow::Result<std::process::ExitCode> {
     let on_model = model::open(Profile::load(model::DEFAULT_CPU)?.x86()?, None, Default::default());
     let trials = [on_model, kvm::open(None)?].map(|backend| {
-        let cannot_run = backend.machines.is_none() || backend.plan.platform.ignores_absent_msrs;
-        let name = format!("endings_on_{}", backend.name);
+        let cannot_run = backend.runners().is_none() || platform(&backend).ignores_absent_msrs;
+        let name = format!("endings_on_{}", backend.kind);
         let check = move || {
             check_endings(&backend);
             Ok(())

@@ -2,16 +2,17 @@
 
 use std::thread;
 
-use pmucheck::backend::{self, model};
-use pmucheck::choice::Choice;
+use pmucheck::backend::{model};
+use pmucheck::plan::Choice;
 use pmucheck::result::Status;
+use pmucheck::run::Request;
 use pmucheck_cases::Tier;
 use pmucheck_profiles::Profile;
 
 /// The ids that fail or break on `profile`.
 fn failures(profile: &Profile) -> Vec<String> {
     let backend = model::open(profile.x86().unwrap(), None, Default::default());
-    let results = backend::report_quietly(&backend, &profile.name, &Choice::new([""; 0], Tier::Quick)).unwrap().results;
+    let results = backend.run(&profile.name, &Request::quiet(&Choice::everything(Tier::Quick))).unwrap().results;
     assert!(results.iter().any(|result| result.status == Status::Pass), "nothing ran on {}", profile.name);
     let failed = results.into_iter().filter(|result| !matches!(result.status, Status::Pass | Status::Skip));
     failed.map(|result| format!("{} --profile {}", result.id, profile.name)).collect()

@@ -7,10 +7,11 @@ mod suite;
 
 use std::collections::{BTreeSet, HashMap};
 
-use pmucheck_cases::x86::{Case, cases};
-use pmucheck_cases::{Group, Tier, selects};
+use pmucheck::backend::model;
+use pmucheck::result::Status;
+use pmucheck_cases::{Case, Group, Tier, selects};
 use pmucheck_model::{Fault, Options};
-use suite::{Outcome, Suite, sample};
+use suite::{Suite, cause, sample, start};
 
 const RECORD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/faults.txt");
 /// Each fault is tried under one of this many seeds, which its name picks.
@@ -42,32 +43,34 @@ impl Search {
     fn catches(&mut self, fault: &'static Fault, noise: Option<u64>, cases: &[&'static Case]) -> bool {
         let suite = suite(&mut self.suites, fault.profile);
         let sound = Options { noise, ..Options::default() };
-        let mut faulty = suite.model(Options { fault: Some(fault), ..sound });
+        let model = suite.model(Options { fault: Some(fault), ..sound });
+        let mut faulty = start(&model);
         let known = self.catches.iter().chain(&self.recorded);
         let known: Vec<_> = known.filter(|(name, _)| name == fault.name).map(|(_, id)| id.clone()).collect();
-        let is_known = |case: &&Case| known.iter().any(|id| id.split('.').nth(1) == Some(case.title.name));
+        let is_known = |case: &&Case| known.iter().any(|id| id.split('.').nth(1) == Some(case.name));
         let mut cases = cases.to_vec();
         // The cases for events take the longest.
-        cases.sort_by_key(|case| (Some(case.title.group) != self.last_group, case.title.group == Group::Events));
+        cases.sort_by_key(|case| (Some(case.group) != self.last_group, case.group == Group::Events));
 
         for pass in [Pass::Recorded, Pass::Plain, Pass::Crafted] {
             for case in cases.iter().copied().filter(|case| pass != Pass::Recorded || is_known(case)) {
-                let variants = suite.variants(&faulty, case);
+                let variants = suite.variants(&model, case);
                 let chosen: Vec<_> = match pass {
-                    Pass::Recorded => variants.iter().filter(|(id, _)| known.contains(id)).collect(),
-                    Pass::Plain => variants.iter().filter(|(_, variant)| !variant.is_crafted()).collect(),
+                    Pass::Recorded => variants.iter().filter(|variant| known.contains(&variant.id())).collect(),
+                    Pass::Plain => variants.iter().filter(|variant| !variant.is_crafted()).collect(),
                     Pass::Crafted => sample(&variants, SAMPLE).collect(),
                 };
                 for variant in chosen {
-                    if let Outcome::Fail(how) = suite.run(&mut faulty, variant)
+                    let result = suite.run(&mut faulty, variant);
+ if result.status == Status::Fail
                         && *self
                             .passes
-                            .entry((fault.profile, noise, variant.0.clone()))
-                            .or_insert_with(|| matches!(suite.run(&mut suite.model(sound), variant), Outcome::Pass))
+                            .entry((fault.profile, noise, result.id.clone()))
+                            .or_insert_with(|| suite.run(&mut start(&suite.model(sound)), variant).status == Status::Pass)
                     {
-                        println!("{} fails {}: {how}", fault.name, variant.0);
-                        self.catches.insert((fault.name.to_owned(), variant.0.clone()));
-                        self.last_group = Some(case.title.group);
+                        println!("{} fails {}: {}", fault.name, result.id, cause(&result));
+                        self.catches.insert((fault.name.to_owned(), result.id.clone()));
+                        self.last_group = Some(case.group);
                         return true;
                     }
                 }
@@ -78,7 +81,7 @@ impl Search {
 
     /// Whether some fault fails `case`, or no CPU that has a fault can run it.
     fn is_proven(&mut self, case: &'static Case) -> bool {
-        let title = case.title.to_string();
+        let title = case.to_string();
         if self.catches.iter().any(|(_, id)| selects(&title, id)) {
             return true;
         }
@@ -93,11 +96,16 @@ impl Search {
         let profiles: BTreeSet<_> = Fault::all().map(|fault| fault.profile).collect();
         profiles.into_iter().any(|profile| {
             let suite = suite(&mut self.suites, profile);
-            let mut model = suite.model(Options::default());
+            let model = suite.model(Options::default());
             let variants = suite.variants(&model, case);
-            variants.iter().any(|variant| !matches!(suite.run(&mut model, variant), Outcome::Skip))
+            variants.iter().any(|variant| model.plan.payload(variant).is_ok())
         })
     }
+}
+
+fn x86_cases() -> Vec<&'static Case> {
+    let plan = Suite::new(model::DEFAULT_CPU, Tier::Quick).model(Options::default()).plan;
+    pmucheck_cases::cases().filter(|case| !case.variants(&plan.target, Tier::Quick).is_empty()).collect()
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -112,7 +120,7 @@ fn every_fault_is_caught_and_every_case_catches_one() {
     let record = std::fs::read_to_string(RECORD).unwrap();
     let recorded = record.lines().filter_map(|line| line.split_once(' ')).map(|(name, id)| (name.into(), id.into()));
     let mut search = Search { recorded: recorded.collect(), ..Search::default() };
-    let (cases, mut gaps) = (cases().collect::<Vec<_>>(), Vec::new());
+    let (cases, mut gaps) = (x86_cases(), Vec::new());
     for fault in Fault::all() {
         let seed = if NEED_ANOTHER_CLOCK.contains(&fault.name) { 0 } else { fault.name.len() as u64 % SEEDS };
         if !search.catches(fault, None, &cases) {
@@ -122,7 +130,7 @@ fn every_fault_is_caught_and_every_case_catches_one() {
         }
     }
     let unproven = cases.iter().filter(|case| !search.is_proven(case));
-    gaps.extend(unproven.map(|case| format!("no fault fails {}", case.title)));
+    gaps.extend(unproven.map(|case| format!("no seeded fault fails {case}: see docs/writing-a-case.md")));
     if std::env::var_os("PMUCHECK_BLESS").is_some() {
         let lines: String = search.catches.iter().map(|(name, id)| format!("{name} {id}\n")).collect();
         std::fs::write(RECORD, lines).unwrap();
@@ -133,8 +141,8 @@ fn every_fault_is_caught_and_every_case_catches_one() {
 #[test]
 fn a_case_that_the_model_cannot_run_cites_a_failing_run() {
     let mut search = Search::default();
-    let unproven = cases().filter(|case| case.failing_run.is_none() && !search.can_run(case));
-    assert_eq!(unproven.map(|case| case.title.to_string()).collect::<Vec<_>>(), [""; 0], "add `seen_to_fail`");
+    let unproven = x86_cases().into_iter().filter(|case| case.failing_run.is_none() && !search.can_run(case));
+    assert_eq!(unproven.map(|case| case.to_string()).collect::<Vec<_>>(), [""; 0], "no CPU of the model can run these: add `seen_to_fail`");
 }
 
 #[test]

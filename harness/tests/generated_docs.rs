@@ -4,15 +4,13 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use pmucheck::backend::model;
-use pmucheck::backend::x86::Plan;
-use pmucheck::choice::Choice;
-use pmucheck_cases::x86::Case;
-use pmucheck_cases::{Group, Tier, power, selects, x86};
-use pmucheck_guest::Expectations;
+use pmucheck::plan::Plan;
+use pmucheck::plan::Choice;
+use pmucheck_cases::{Case, Group, Target, Tier, cases, power, selects};
 use pmucheck_profiles::Profile;
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/cases.md");
-const RAN_ON_KVM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../ci/baselines/ran-on-kvm.txt");
+const NOT_ON_KVM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../ci/baselines/not-on-kvm.txt");
 const FAULTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/faults.txt");
 
 const INTRODUCTION: &str = "# Cases
@@ -23,51 +21,50 @@ case's citations, expectations and payload.
 - **Basis** says what the expectations rest on: the `architecture`, what `kvm` promises, or a `heuristic`.
 - **Seen to fail** names one [seeded fault](model.md) that fails the case, or else a run that did.
 - A case marked † cannot run on the lab's KVM, which lacks what it needs. It is checked on the model, and from the
-  [boot image](image.md) on the lab's bare CPU if it needs no host step. Every other x86 case has run on Linux 7.3 in
-  [the lab](lab.md). No case has run on a physical PMU.
+  [boot image](image.md) on the lab's bare CPU if it needs no host step. CI runs every other x86 case on Linux 7.3 in
+  [the lab](lab.md).
 ";
 
-fn bases(expectations: impl Iterator<Item = Expectations>) -> String {
-    let kinds: BTreeSet<_> =
-        expectations.flat_map(|expectations| expectations.list).map(|expectation| expectation.basis.kind()).collect();
-    Vec::from_iter(kinds).join(", ")
+/// The kinds of basis of a case, in the first of `plans` that has payloads for it.
+fn bases(case: &Case, plans: &[Plan]) -> Option<String> {
+    let choice = Choice::new([case.to_string()], Tier::Quick);
+    plans.iter().find_map(|plan| {
+        let variants = plan.select(&choice).into_iter().filter(|variant| std::ptr::eq(variant.case, case));
+        let payloads: Vec<_> = variants.filter_map(|variant| plan.payload(&variant).ok()).collect();
+        let expectations = payloads.iter().flat_map(|payload| &payload.expectations().list);
+        let kinds: BTreeSet<_> = expectations.map(|expectation| expectation.basis.kind()).collect();
+        (!kinds.is_empty()).then(|| Vec::from_iter(kinds).join(", "))
+    })
 }
 
-fn x86_row(case: &Case, plans: &[Plan], faults: &str, on_kvm: &BTreeSet<&str>) -> String {
-    let title = case.title.to_string();
-    let expectations = |plan: &Plan| {
-        let items = plan.items(&Choice::new([&title], Tier::Quick));
-        Some(bases(items.iter().filter_map(|item| Some(plan.payload(&item.variant).ok()?.expectations))))
-            .filter(|kinds| !kinds.is_empty())
-    };
-    let basis = plans.iter().find_map(expectations).unwrap_or_else(|| panic!("no CPU here can run {title}"));
-    let fault = faults.lines().filter_map(|line| line.split_once(' ')).find(|(_, id)| selects(&title, id));
-    let failure =
-        fault.map(|(name, _)| format!("`{name}`")).or(case.failing_run.map(str::to_owned)).unwrap_or_default();
-    let mark = if on_kvm.contains(title.as_str()) { "" } else { " †" };
-    format!("| `{}`{mark} | {} | {basis} | {failure} |", case.title.name, case.title.claim())
+fn rows(group: Option<Group>, plans: &[Plan]) -> impl Iterator<Item = (&'static Case, String)> {
+    let in_group = cases().filter(move |case| group.is_none_or(|group| case.group == group));
+    let listed = in_group.filter(|case| !case.variants(&plans[0].target, Tier::Quick).is_empty());
+    listed.map(|case| (case, bases(case, plans).unwrap_or_else(|| panic!("no CPU here can run {case}"))))
 }
 
 fn page() -> Result<String, std::fmt::Error> {
-    let plans: Vec<_> = model::showcases().map(|(_, plan)| plan).collect();
-    let faults = std::fs::read_to_string(FAULTS).unwrap();
-    let on_kvm = std::fs::read_to_string(RAN_ON_KVM).unwrap();
-    let on_kvm = on_kvm.lines().collect();
+    let [faults, not_on_kvm] = [FAULTS, NOT_ON_KVM].map(|path| std::fs::read_to_string(path).unwrap());
     let mut page = INTRODUCTION.to_owned();
+    let plans: Vec<_> = model::showcases().map(|(_, plan)| plan).collect();
     for &group in Group::ALL {
         writeln!(page, "\n## `{}`\n\n| Case | Claim | Basis | Seen to fail |\n|---|---|---|---|", group.name())?;
-        for case in x86::cases().filter(|case| case.title.group == group) {
-            writeln!(page, "{}", x86_row(case, &plans, &faults, &on_kvm))?;
+        for (case, basis) in rows(Some(group), &plans) {
+            let id = case.to_string();
+            let fault = faults.lines().filter_map(|line| line.split_once(' ')).find(|(_, caught)| selects(&id, caught));
+            let failure = fault.map_or(case.failing_run.unwrap_or_default().to_owned(), |(name, _)| format!("`{name}`"));
+            let mark = if not_on_kvm.lines().any(|line| line == id) { " †" } else { "" };
+            writeln!(page, "| [`{}`](../{}){mark} | {} | {basis} | {failure} |", case.name, case.source.file, case.claim)?;
         }
     }
-    writeln!(page, "\n## POWER\n\n[power.md](power.md) says where these have run and how each was seen to fail.\n")?;
+    writeln!(page, "\n## POWER\n\n[power.md](power.md) says where these run and how each was seen to fail.\n")?;
     writeln!(page, "| Case | Claim | Basis |\n|---|---|---|")?;
-    let cpus = ["power9", "power10"].map(|name| Profile::load(name).unwrap());
-    for variants in Vec::from_iter(power::variants()).chunk_by(|one, next| one.title == next.title) {
-        let payloads =
-            variants.iter().flat_map(|variant| cpus.iter().map(|cpu| variant.payload(cpu.power().unwrap(), None)));
-        let (title, basis) = (variants[0].title, bases(payloads.flatten().map(|payload| payload.expectations)));
-        writeln!(page, "| `{title}` | {} | {basis} |", title.claim())?;
+    let plans = ["power10", "power9"].map(|name| {
+        let pmu = Profile::load(name).unwrap().power().unwrap().clone();
+        Plan::new(Target::Power(power::Target { pmu, fault: None }))
+    });
+    for (case, basis) in rows(None, &plans) {
+        writeln!(page, "| [`{case}`](../{}) | {} | {basis} |", case.source.file, case.claim)?;
     }
     Ok(page)
 }

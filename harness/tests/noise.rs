@@ -6,11 +6,11 @@ mod suite;
 
 use std::collections::BTreeMap;
 
-use pmucheck_cases::Tier;
-use pmucheck_cases::x86::{Variant, cases};
-use pmucheck_model::{Model, Options};
+use pmucheck::result::Status;
+use pmucheck_cases::{Tier, Variant, cases};
+use pmucheck_model::Options;
 use rstest::rstest;
-use suite::{Outcome, Suite, sample};
+use suite::{Suite, cause, sample, start};
 
 /// Between them, these have every erratum and each generation of both vendors' PMUs.
 const CPUS: [&str; 12] = [
@@ -38,14 +38,21 @@ struct Alarms {
 }
 
 impl Alarms {
-    fn run(&mut self, suite: &mut Suite, model: &mut Model, variant: &(String, Variant), (cpu, seed): (&str, usize)) {
-        match suite.run(model, variant) {
-            Outcome::Skip => {}
-            Outcome::Pass => self.passes += 1,
-            Outcome::TimedOut => panic!("{} --cpu {cpu} --noise {seed} timed out", variant.0),
-            Outcome::Fail(how) => {
-                let first = format!("{} --cpu {cpu} --noise {seed}: {how}", variant.0);
-                self.by_case.entry(variant.1.case.title.to_string()).or_insert((first, 0)).1 += 1;
+    /// Runs the variants that `choose` takes from each case.
+    fn run(&mut self, suite: &mut Suite, cpu: &str, seed: usize, choose: fn(&[Variant]) -> Vec<&Variant>) {
+        let model = suite.model(Options { noise: Some(seed as u64), ..Options::default() });
+        let mut started = start(&model);
+        for case in cases() {
+            for variant in choose(&suite.variants(&model, case)) {
+                let result = suite.run(&mut started, variant);
+                match result.status {
+                    Status::Skip => {}
+                    Status::Pass => self.passes += 1,
+                    _ => {
+                        let first = format!("{} --cpu {cpu} --noise {seed}: {}", result.id, cause(&result));
+                        self.by_case.entry(case.to_string()).or_insert((first, 0)).1 += 1;
+                    }
+                }
             }
         }
     }
@@ -58,22 +65,13 @@ impl Alarms {
     }
 }
 
-fn noisy(suite: &Suite, seed: usize) -> Model {
-    suite.model(Options { noise: Some(seed as u64), ..Options::default() })
-}
-
 #[rstest]
 fn noise_raises_no_false_alarm(#[values(0, 1, 2, 3)] lane: usize) {
     let seeds = std::env::var("PMUCHECK_NOISE_SEEDS").map_or(LANES, |count| count.parse().expect("a number"));
     for (first, cpu) in CPUS.into_iter().enumerate().take(seeds).skip(lane).step_by(LANES) {
         let (mut suite, mut alarms) = (Suite::new(cpu, Tier::Quick), Alarms::default());
         for seed in (first..seeds).step_by(CPUS.len()) {
-            let mut model = noisy(&suite, seed);
-            for case in cases() {
-                for variant in suite.variants(&model, case).iter() {
-                    alarms.run(&mut suite, &mut model, variant, (cpu, seed));
-                }
-            }
+            alarms.run(&mut suite, cpu, seed, |all| all.iter().collect());
         }
         alarms.expect_none(cpu);
     }
@@ -83,13 +81,7 @@ fn noise_raises_no_false_alarm(#[values(0, 1, 2, 3)] lane: usize) {
 fn noise_raises_no_false_alarm_on_crafted_cpuids() {
     let mut alarms = Alarms::default();
     for (seed, cpu) in CPUS.into_iter().take(2).enumerate() {
-        let mut suite = Suite::new(cpu, Tier::Default);
-        let mut model = noisy(&suite, seed);
-        for case in cases() {
-            for variant in sample(&suite.variants(&model, case), 3) {
-                alarms.run(&mut suite, &mut model, variant, (cpu, seed));
-            }
-        }
+        alarms.run(&mut Suite::new(cpu, Tier::Default), cpu, seed, |all| sample(all, 3).collect());
     }
     alarms.expect_none("crafted CPUIDs");
 }

@@ -1,12 +1,13 @@
 //! Every POWER case that passes under TCG fails once a bit that it is about sticks in the payload's register writes.
 
-use std::sync::atomic::AtomicBool;
-
-use pmucheck::backend::power::Qemu;
-use pmucheck_cases::power::{Variant, variants};
+use pmucheck::backend::power;
+use pmucheck::plan::Choice;
+use pmucheck::result::{CaseResult, Status};
+use pmucheck::run::Request;
+use pmucheck_cases::{Target, Tier};
 use pmucheck_guest::power::StuckBits;
 use pmucheck_profiles::Profile;
-use pmucheck_profiles::power::{Freeze, Mmcr0, Mmcr1, Mmcr2, Mmcra, Pmc, Pmu, Spr};
+use pmucheck_profiles::power::{Freeze, Mmcr0, Mmcr1, Mmcr2, Mmcra, Pmc, Spr};
 use rstest::rstest;
 
 fn at_0(spr: Spr, mask: impl Into<u64>) -> StuckBits {
@@ -63,26 +64,26 @@ fn faults(id: &str) -> Vec<StuckBits> {
     }
 }
 
-/// How many expectations miss, unless the case skips. A guest that ends early would prove nothing.
-fn misses(qemu: &Qemu, pmu: &Pmu, variant: Variant, fault: Option<StuckBits>) -> Option<usize> {
-    let payload = variant.payload(pmu, fault).ok()?;
-    let run = qemu.boot(&payload, &AtomicBool::new(false)).unwrap().unwrap();
-    Some(payload.expectations.list.iter().filter_map(|expectation| expectation.miss(&run.observations)).count())
-}
-
 #[rstest]
 #[ignore = "needs qemu-system-ppc64; ci/power.sh runs it"]
 fn each_passing_case_catches_its_faults(#[values("power9", "power10")] profile: &str) {
     let profile = Profile::load(profile).unwrap();
-    let pmu = profile.power().unwrap();
-    let qemu = Qemu::new(pmu, &["-accel".into(), "tcg".into()]).unwrap();
-    let passing: Vec<_> = variants().filter(|&variant| misses(&qemu, pmu, variant, None) == Some(0)).collect();
+    let mut qemu = power::open(profile.power().unwrap(), &["-accel".into(), "tcg".into()]).unwrap();
+    let mut run = |choice, fault| -> Vec<CaseResult> {
+        if let Target::Power(target) = &mut qemu.plan.target {
+            target.fault = fault;
+        }
+        qemu.run(&profile.name, &Request::quiet(&choice)).unwrap().results
+    };
+    let mut passing = run(Choice::everything(Tier::Quick), None);
+    passing.retain(|result| result.status == Status::Pass);
     assert!(!passing.is_empty(), "no case passes");
-    for variant in passing {
-        let id = variant.id();
+    for CaseResult { id, .. } in passing {
         assert!(!faults(&id).is_empty(), "{id} passes, and has no fault to show that it can fail");
         for fault in faults(&id) {
-            assert!(misses(&qemu, pmu, variant, Some(fault)) > Some(0), "{id} passes with {fault:x?}");
+            // A guest that ends early would prove nothing.
+            let result = run(Choice::new([&id], Tier::Quick), Some(fault)).remove(0);
+            assert!(result.status == Status::Fail && !result.misses.is_empty(), "{id} with {fault:x?}: {result:?}");
         }
     }
 }

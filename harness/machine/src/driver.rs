@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use pmucheck_guest::x86::layout::{RESULTS, address_of};
-use pmucheck_guest::x86::protocol::{EXCEPTION_ADDRESS, Ending, Hypercall, Run};
+use pmucheck_guest::x86::protocol::{EXCEPTION_ADDRESS, Hypercall};
 use pmucheck_guest::x86::{Errno, Payload, Peer, PeerVm, Start, Step};
-use pmucheck_guest::{Observations, Slot};
+use pmucheck_guest::{Ending, Observations, Run, SelfCheck, Slot};
 use pmucheck_profiles::{Msr, Pmu, msr};
 
 use crate::machine::{Exit, Machine, Vcpu, Vm};
@@ -62,12 +62,12 @@ impl Driver<'_> {
             };
             let word = match exit {
                 Exit::Hypercall(word) => word,
-                Exit::Crashed(how) => return Ok(Some(Ending::Crashed(how))),
+                Exit::Crashed(how) => return Ok(Some(crashed(&how))),
                 Exit::TimedOut => return Ok(Some(Ending::TimedOut)),
             };
             let steps = &self.payload.script.steps;
             match Hypercall::decode(word) {
-                Some(Hypercall::End(evaluated)) => return Ok(Some(Ending::Finished { evaluated, misses })),
+                Some(Hypercall::End(evaluated)) => return Ok(Some(Ending::Finished(Some(SelfCheck { evaluated, misses })))),
                 Some(Hypercall::Exception(vector)) => return Ok(Some(Ending::Exception { vector, address: 0 })),
                 Some(Hypercall::Yield) => return Ok(None),
                 Some(Hypercall::Miss(index)) if misses.len() < self.payload.expectations.list.len() => {
@@ -77,7 +77,7 @@ impl Driver<'_> {
                     let step = &steps[index as usize];
                     then = self.carry_out(step, cpu).with_context(|| step.to_string())?;
                 }
-                _ => return Ok(Some(Ending::Crashed(format!("the guest made the senseless hypercall {word:#x}")))),
+                _ => return Ok(Some(crashed(&format!("the guest made the senseless hypercall {word:#x}")))),
             }
         }
     }
@@ -135,7 +135,7 @@ impl Driver<'_> {
         self.peers.push((peer.start, cpu));
         match ending {
             None => Ok(Then::Resume),
-            Some(Ending::Finished { .. }) => bail!("a peer sent the end record"),
+            Some(Ending::Finished(_)) => bail!("a peer sent the end record"),
             Some(ending) => Ok(Then::End(ending)),
         }
     }
@@ -160,6 +160,10 @@ impl Driver<'_> {
         *cpu = Cpu { vm, vcpu };
         Ok(refused)
     }
+}
+
+fn crashed(how: &str) -> Ending {
+    Ending::Crashed(format!("the guest crashed: {how}"))
 }
 
 fn store(machine: &mut dyn Machine, slot: Slot, value: u64) -> Result<()> {

@@ -1,32 +1,29 @@
 //! The backend `command`: the boot image under any VMM that prints its serial port. The backend `qemu` builds on it.
 
 use std::ffi::OsString;
-use std::io::Write;
 use std::path::Path;
 use std::process::Command;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use pmucheck_cases::Title;
+use pmucheck_cases::Target;
 use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::Platform;
 use pmucheck_guest::x86::image::log::{self, Log};
 use pmucheck_profiles::Profile;
-use tempfile::NamedTempFile;
 
-use super::image::{self, Machine, Suite};
-use super::kernel_log::KernelLog;
-use super::vmm::{self, Ending, Limits, Session};
-use super::x86::Plan;
-use super::{Backend, Explanation, Facts, Outcome, Request};
-use crate::choice::Choice;
+use super::image::{self, Contents, SurveyedMachine};
+use super::vmm::{self, Limits, Session, Stop, as_file};
+use crate::plan::{Choice, Plan};
 use crate::result::{BackendKind, Status};
+use crate::run::{Backend, Boot, Execution, Request, Results};
 
 /// Stands for the image's path in a VMM's command line.
 pub const IMAGE: &str = "{image}";
 
 /// A command line that boots [`IMAGE`] and prints COM1.
+#[derive(Clone)]
 pub struct Vmm {
     /// The program, then its arguments.
     pub words: Vec<OsString>,
@@ -60,132 +57,105 @@ impl Vmm {
     /// What `read` makes of the one boot in `session`.
     fn read<T>(&self, session: &Session, read: impl FnOnce(&Log) -> Result<T>) -> Result<T> {
         let text = image::without_escapes(&session.serial);
-        let outcome = Log::all_in(&text).and_then(|logs| {
+        let result = Log::all_in(&text).and_then(|logs| {
             read(logs.first().context(
                 "the image printed nothing. The VMM must boot an ELF file by PVH or Multiboot, with 64 MiB of memory, \
                  and print the serial port 0x3f8 on standard output",
             )?)
         });
-        outcome.with_context(|| match session.ending {
-            Ending::TimedOut => {
+        result.with_context(|| match session.stop {
+            Stop::TimedOut => {
                 format!("{} was stopped after {} s (--time-limit)", self.name(), self.time_limit.as_secs())
             }
             _ => format!("cannot use the log from {}", self.name()),
         })
     }
 
-    pub fn survey(&self, interrupted: &AtomicBool) -> Result<Machine> {
+    pub fn survey(&self, interrupted: &AtomicBool) -> Result<SurveyedMachine> {
         let session = self.boot(&image::of_survey(), interrupted)?;
-        if session.ending == Ending::Interrupted {
+        if session.stop == Stop::Interrupted {
             bail!("interrupted");
         }
-        self.read(&session, Machine::of)
+        self.read(&session, SurveyedMachine::of)
     }
 }
 
-pub fn as_file(image: &[u8]) -> Result<NamedTempFile> {
-    let mut file = NamedTempFile::with_suffix(".elf").context("cannot create a temporary file")?;
-    file.write_all(image).context("cannot write the image")?;
-    Ok(file)
-}
-
 /// The cases on whatever a VMM gives its guest.
+#[derive(Clone)]
 pub struct UnderVmm {
     pub vmm: Vmm,
-    pub machine: Machine,
-    pub pmu_mode: Option<PmuMode>,
-    /// What /dev/kvm offers, where the VMM is known to use it.
-    pub kvm: Option<Platform>,
+    pub machine: SurveyedMachine,
+    pub contents: Contents,
     /// Compares the profile with what the guest is given.
     comparison: Plan,
 }
 
+pub fn open(vmm: Vmm, profile: Option<&Profile>, pmu_mode: Option<PmuMode>, interrupted: &AtomicBool) -> Result<Backend> {
+    let mut machine = vmm.survey(interrupted)?;
+    if machine.environment.is_kvm && machine.pmu.exists() {
+        machine.host.pmu_mode = pmu_mode;
+    }
+    let mut under_vmm = UnderVmm::new(vmm, machine, profile);
+    under_vmm.contents.pmu_mode = pmu_mode;
+    Ok(under_vmm.backend(BackendKind::Command, under_vmm.clone()))
+}
+
 impl UnderVmm {
-    pub fn new(vmm: Vmm, mut machine: Machine, profile: Option<&Profile>, pmu_mode: Option<PmuMode>) -> Self {
-        machine.host.pmu_mode = pmu_mode.filter(|_| machine.setting.is_kvm && machine.pmu.exists());
-        let comparison = Plan::new(Platform::bare(machine.pmu.clone()), profile);
-        Self { vmm, machine, pmu_mode, kvm: None, comparison }
+    pub fn new(vmm: Vmm, machine: SurveyedMachine, profile: Option<&Profile>) -> Self {
+        let comparison = Plan::x86(Platform::bare(machine.pmu.clone()), profile);
+        // A profile cannot narrow what the VMM gives, so the cases run on all of that, unless it asks for no PMU at all.
+        let pmu = match &comparison.target {
+            Target::X86(target) if !target.base.exists() => &target.base,
+            _ => &machine.pmu,
+        };
+        Self { contents: Contents::new(pmu), vmm, machine, comparison }
     }
 
-    /// A profile cannot narrow what the VMM gives, so the cases run on all of that, unless it asks for no PMU at all.
-    pub fn suite(&self, choice: &Choice) -> Suite {
-        let base = &self.comparison.base;
-        let pmu = if base.exists() { &self.machine.pmu } else { base };
-        Suite { pmu_mode: self.pmu_mode, kvm: self.kvm.clone(), ..Suite::new(pmu, choice) }
+    pub fn backend(&self, kind: BackendKind, boot: impl Boot + 'static) -> Backend {
+        let own = self.contents.plan(self.machine.environment);
+        let plan = Plan { target: own.target, crafts_cpuid: own.crafts_cpuid, ..self.comparison.clone() };
+        let execution = if plan.obstacle.is_some() { Execution::Impossible } else { Execution::InOneBoot(Box::new(boot)) };
+        let watches_kernel_log = self.machine.environment.is_kvm || self.contents.kvm.is_some();
+        Backend { kind, host: self.machine.host.clone(), plan, watches_kernel_log, execution }
     }
 
-    /// Whether the profile is another vendor's, so that nothing runs.
-    pub fn is_blocked(&self) -> bool {
-        self.comparison.obstacle.is_some()
-    }
-
-    /// The results in a boot of `suite`'s image.
-    pub fn judge(&self, suite: &Suite, session: &Session) -> Result<Outcome> {
-        let cut = match session.ending {
-            Ending::TimedOut => "the guest did not finish within --time-limit and was stopped",
-            Ending::Interrupted => "the run was interrupted",
-            Ending::Exited | Ending::Finished => "the VMM ended in this case, as it does after a triple fault",
+    /// The results in a boot of the image of `contents` and `choice`.
+    pub fn replay(&self, contents: &Contents, choice: &Choice, session: &Session) -> Result<Results> {
+        let cut = match session.stop {
+            Stop::TimedOut => "the guest did not finish within --time-limit and was stopped",
+            Stop::Interrupted => "the run was interrupted",
+            Stop::Exited | Stop::Finished => "the VMM ended in this case, as it does after a triple fault",
         };
         self.vmm.read(session, |log| {
-            let machine = Machine::of(log)?;
-            if (&machine.pmu, machine.setting) != (&self.machine.pmu, self.machine.setting) {
-                bail!("the guest's CPU differs from one boot to the next. On a hybrid CPU, pin the VMM to one kind of core");
-            }
-            let outcome = suite.judge(log, &machine, cut)?;
-            let shows_the_cut = outcome.results.iter().any(|result| result.status == Status::Error);
+            let machine = SurveyedMachine::of(log)?;
+            ensure!(
+                (&machine.pmu, machine.environment) == (&self.machine.pmu, self.machine.environment),
+                "the guest's CPU differs from one boot to the next. On a hybrid CPU, pin the VMM to one kind of core"
+            );
+            let results = image::replay(contents, choice, log, machine.environment, cut)?;
+            let shows_the_cut = results.list.iter().any(|result| result.status == Status::Error);
             ensure!(log.is_whole() || shows_the_cut, "it is cut off after the last case");
-            Ok(outcome)
+            Ok(results)
         })
     }
 
-    fn run_cases(&self, request: &Request) -> Result<Outcome> {
-        let suite = self.suite(request.choice);
-        if let Some(obstacle) = &self.comparison.obstacle {
-            let plan = suite.plan(self.machine.setting);
-            let skip = |item| plan.blank_result(item).cut_short(Status::Skip, obstacle);
-            return Ok(Outcome { results: plan.items(&suite.choice).iter().map(skip).collect(), ..Outcome::default() });
-        }
-        let session = self.vmm.boot(&suite.image_for(&self.machine), request.interrupted)?;
-        match self.judge(&suite, &session) {
-            Err(_) if request.interrupted.load(Ordering::Relaxed) => Ok(Outcome::default()),
-            judged => judged,
-        }
-    }
-
-    /// Runs the cases, and then `more`.
-    pub fn run_and(&self, request: &Request, more: impl FnOnce(&mut Outcome) -> Result<()>) -> Result<Outcome> {
-        let log = (self.machine.setting.is_kvm || self.kvm.is_some()).then(KernelLog::from_now);
-        let mut outcome = self.run_cases(request)?;
-        more(&mut outcome)?;
-        outcome.not_verified.extend(self.comparison.withheld());
-        if !self.machine.pmu.exists() && outcome.results.iter().any(|result| result.needs_pmu) {
-            outcome
-                .not_verified
-                .insert(format!("anything that needs a PMU: {} gives its guest no PMU", self.vmm.name()));
-        }
-        if let Some(log) = log {
-            outcome.add_kernel_log(log);
-        }
-        Ok(outcome)
+    /// Whether `results` has cases that wanted a PMU, and the VMM gives its guest none.
+    pub fn lacks_pmu_for(&self, results: &Results) -> bool {
+        !self.machine.pmu.exists() && results.list.iter().any(|result| result.needs_pmu)
     }
 }
 
-impl Backend for UnderVmm {
-    fn facts(&self) -> Facts {
-        let profile_fields = self.comparison.profile_fields();
-        Facts { name: BackendKind::Command, host: self.machine.host.clone(), profile_fields }
-    }
-
-    fn list(&self, choice: &Choice) -> Vec<(Title, String)> {
-        let suite = self.suite(choice);
-        suite.plan(self.machine.setting).list(&suite.choice)
-    }
-
-    fn explain(&self, id: &str) -> Result<Explanation, String> {
-        self.suite(&Choice::new([id], pmucheck_cases::Tier::Quick)).plan(self.machine.setting).explain(id)
-    }
-
-    fn run(&self, request: &Request) -> Result<Outcome> {
-        self.run_and(request, |_| Ok(()))
+impl Boot for UnderVmm {
+    fn run(&self, request: &Request) -> Result<Results> {
+        let image = self.contents.image_for(self.machine.environment, &request.choice);
+        let session = self.vmm.boot(&image, &request.interrupted)?;
+        let mut results = match self.replay(&self.contents, &request.choice, &session) {
+            Err(_) if request.is_interrupted() => Results::default(),
+            replayed => replayed?,
+        };
+        if self.lacks_pmu_for(&results) {
+            results.not_verified.insert(format!("anything that needs a PMU: {} gives its guest no PMU", self.vmm.name()));
+        }
+        Ok(results)
     }
 }

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use std::sync::atomic::AtomicBool;
+
 use anyhow::Result;
-use pmucheck_machine::Machine;
 use pmucheck_model::{Model, Options};
 use pmucheck_profiles::{Pmu, Profile};
 
-use super::x86::{Machines, OnMachines, Plan};
+use crate::plan::Plan;
 use crate::result::{BackendKind, Host};
+use crate::run::{Backend, Execution, Runner, Runners};
 
 pub const DEFAULT_CPU: &str = "all-events";
 
@@ -17,27 +19,22 @@ struct Models {
     options: Options,
 }
 
-impl Machines for Models {
-    fn most_jobs(&self) -> usize {
-        std::thread::available_parallelism().map_or(1, usize::from)
-    }
-
-    fn start(&self, _job: usize) -> Result<Box<dyn Machine>> {
-        Ok(Box::new(Model::new(&self.cpu, self.options)))
+impl Runners for Models {
+    fn start<'a>(&'a self, _: usize, plan: &'a Plan, _: &AtomicBool) -> Result<Box<dyn Runner + 'a>> {
+        super::machine::runner(Model::new(&self.cpu, self.options), plan, |_, _| false)
     }
 }
 
 /// A model of `cpu`, whose guests are given `profile`.
-pub fn open(cpu: &Pmu, profile: Option<&Profile>, options: Options) -> OnMachines {
+pub fn open(cpu: &Pmu, profile: Option<&Profile>, options: Options) -> Backend {
     let mut facts = BTreeMap::new();
     facts.extend(options.fault.map(|fault| ("seeded fault".to_owned(), fault.name.to_string())));
     facts.extend(options.noise.map(|seed| ("noise seed".to_owned(), seed.to_string())));
-    OnMachines {
+    Backend {
         name: BackendKind::Model,
         host: Host { facts, ..Host::with_cpu(cpu) },
-        plan: Plan::new(Model::new(cpu, options).platform(), profile),
-        not_verified: Vec::new(),
-        machines: Some(Box::new(Models { cpu: cpu.clone(), options })),
+        plan: Plan::x86(Model::new(cpu, options).platform(), profile),
+        execution: Execution::Separate(Box::new(Models { cpu: cpu.clone(), options })),
         watches_kernel_log: false,
     }
 }
@@ -49,6 +46,6 @@ pub fn showcases() -> impl Iterator<Item = (&'static str, Plan)> {
         let profile = Profile::load(name).expect("it is built in");
         let mut platform = Model::new(profile.x86().expect("it is for x86"), Options::default()).platform();
         platform.services.nested = true;
-        (name, Plan::new(platform, None))
+        (name, Plan::x86(platform, None))
     })
 }

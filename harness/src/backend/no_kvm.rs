@@ -5,18 +5,18 @@ use pmucheck_guest::x86::Platform;
 use pmucheck_profiles::{Pmu, Profile};
 
 use super::Diagnosis;
-use super::x86::{OnMachines, Plan};
+use crate::plan::Plan;
+use crate::run::{Backend, Execution};
 use crate::result::{BackendKind, Host};
 
 const REASON: &str = "needs x86-64 Linux";
 
-pub fn open(profile: Option<&Profile>) -> Result<OnMachines> {
-    Ok(OnMachines {
+pub fn open(profile: Option<&Profile>) -> Result<Backend> {
+    Ok(Backend {
         name: BackendKind::Kvm,
         host: Host { cpu: std::env::consts::ARCH.to_owned(), ..Host::default() },
-        plan: Plan::new(Platform::bare(Pmu::default()), profile).blocked_by(REASON),
-        not_verified: Vec::new(),
-        machines: None,
+        plan: Plan::x86(Platform::bare(Pmu::default()), profile).blocked_by(REASON),
+        execution: Execution::Impossible,
         watches_kernel_log: false,
     })
 }

@@ -1,7 +1,7 @@
 //! Runs an outside VMM and captures its serial output. No other module starts one.
 
 use std::ffi::{OsStr, OsString};
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,6 +9,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use tempfile::NamedTempFile;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 
 /// Gives a QEMU guest one serial port, on standard output, and no other device: no network, disk or display.
@@ -29,7 +30,7 @@ pub struct Limits<'a> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum Stop {
     /// The last line came.
     Finished,
     /// The VMM exited with status 0 before that.
@@ -40,9 +41,18 @@ pub enum Ending {
 
 #[derive(Debug)]
 pub struct Session {
-    pub ending: Ending,
+    pub stop: Stop,
     /// Standard output, up to the last line.
     pub serial: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
+pub enum Accelerator {
+    Kvm,
+    Tcg,
+    #[strum(default)]
+    Other(String),
 }
 
 /// The accelerators that QEMU's `arguments` ask for, in any of its three spellings.
@@ -64,10 +74,17 @@ fn accelerators_in(arguments: &[OsString]) -> Vec<String> {
 }
 
 /// The accelerator that QEMU's `arguments` ask for, if any.
-pub fn qemu_accelerator(arguments: &[OsString]) -> Result<Option<String>> {
+pub fn qemu_accelerator(arguments: &[OsString]) -> Result<Option<Accelerator>> {
     let mut found = accelerators_in(arguments);
     ensure!(found.len() < 2, "give QEMU one accelerator, not {}: it would fall back in silence", found.join(" and "));
-    Ok(found.pop())
+    Ok(found.pop().map(|name| name.parse()).transpose()?)
+}
+
+/// `image` in a temporary file, for a VMM to boot.
+pub fn as_file(image: &[u8]) -> Result<NamedTempFile> {
+    let mut file = NamedTempFile::with_suffix(".elf").context("cannot create a temporary file")?;
+    file.write_all(image).context("cannot write the image")?;
+    Ok(file)
 }
 
 /// The first line of `program --version`.
@@ -75,7 +92,7 @@ pub fn version(program: impl AsRef<OsStr>) -> Result<String> {
     let limits =
         Limits { time: Duration::from_secs(30), interrupted: &AtomicBool::new(false), is_last_line: &|_| true };
     let session = run(Command::new(&program).arg("--version"), limits)?;
-    ensure!(session.ending == Ending::Finished, "{} did not print its version", program.as_ref().display());
+    ensure!(session.stop == Stop::Finished, "{} did not print its version", program.as_ref().display());
     Ok(session.serial.trim().to_owned())
 }
 
@@ -88,7 +105,7 @@ pub fn run(command: &mut Command, limits: Limits) -> Result<Session> {
 /// Like [`run`], with `input` for the guest's serial port.
 pub fn run_with_input(command: &mut Command, input: Stdio, limits: Limits) -> Result<Session> {
     let name = command.get_program().display().to_string();
-    let complaints = tempfile::NamedTempFile::new().context("cannot create a temporary file")?;
+    let complaints = NamedTempFile::new().context("cannot create a temporary file")?;
     // A group of its own lets one signal reach a VMM behind a wrapper script.
     command.stdin(input).stdout(Stdio::piped()).stderr(complaints.reopen()?).process_group(0);
     let mut child = match command.spawn() {
@@ -102,7 +119,7 @@ pub fn run_with_input(command: &mut Command, input: Stdio, limits: Limits) -> Re
     let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
     let status = child.wait()?;
     let session = session.with_context(|| format!("cannot follow {name}"))?;
-    if session.ending == Ending::Exited && !status.success() {
+    if session.stop == Stop::Exited && !status.success() {
         let said = std::fs::read(complaints.path())?;
         let said = String::from_utf8_lossy(&said);
         let lines: Vec<_> = said.lines().collect();
@@ -125,12 +142,12 @@ fn watch(child: &mut Child, limits: Limits) -> Result<Session> {
 
     let started = Instant::now();
     let (mut serial, mut line_start) = (Vec::new(), 0);
-    let ending = 'watch: loop {
+    let stop = 'watch: loop {
         if limits.interrupted.load(Ordering::Relaxed) {
-            break Ending::Interrupted;
+            break Stop::Interrupted;
         }
         if started.elapsed() > limits.time {
-            break Ending::TimedOut;
+            break Stop::TimedOut;
         }
         match chunks.recv_timeout(POLL) {
             Ok(chunk) => {
@@ -138,14 +155,14 @@ fn watch(child: &mut Child, limits: Limits) -> Result<Session> {
                     serial.extend(piece);
                     if piece.ends_with(b"\n") {
                         if (limits.is_last_line)(String::from_utf8_lossy(&serial[line_start..]).trim_end()) {
-                            break 'watch Ending::Finished;
+                            break 'watch Stop::Finished;
                         }
                         line_start = serial.len();
                     }
                 }
                 ensure!(serial.len() <= MAX_OUTPUT_BYTES, "it printed more than {} MiB", MAX_OUTPUT_BYTES >> 20);
             }
-            Err(RecvTimeoutError::Disconnected) if has_exited(child)? => break Ending::Exited,
+            Err(RecvTimeoutError::Disconnected) if has_exited(child)? => break Stop::Exited,
             Err(RecvTimeoutError::Disconnected) => std::thread::sleep(POLL),
             // Children that are left behind hold the pipe open.
             Err(RecvTimeoutError::Timeout) if has_exited(child)? => {
@@ -154,7 +171,7 @@ fn watch(child: &mut Child, limits: Limits) -> Result<Session> {
             Err(RecvTimeoutError::Timeout) => {}
         }
     };
-    Ok(Session { ending, serial: String::from_utf8_lossy(&serial).into_owned() })
+    Ok(Session { stop, serial: String::from_utf8_lossy(&serial).into_owned() })
 }
 
 fn has_exited(child: &Child) -> Result<bool> {
@@ -174,13 +191,13 @@ mod tests {
     }
 
     #[rstest]
-    #[case::last_line("printf 'a\\r\\nen'; printf 'd\\r\\nmore'; sleep 60", Ending::Finished, "a\r\nend\r\n")]
-    #[case::status_after_the_last_line("echo end; exit 3", Ending::Finished, "end\n")]
-    #[case::early_exit("printf cut", Ending::Exited, "cut")]
-    #[case::child_left_behind("sleep 60 & echo a", Ending::Exited, "a\n")]
-    fn endings(#[case] script: &str, #[case] ending: Ending, #[case] serial: &str) {
+    #[case::last_line("printf 'a\\r\\nen'; printf 'd\\r\\nmore'; sleep 60", Stop::Finished, "a\r\nend\r\n")]
+    #[case::status_after_the_last_line("echo end; exit 3", Stop::Finished, "end\n")]
+    #[case::early_exit("printf cut", Stop::Exited, "cut")]
+    #[case::child_left_behind("sleep 60 & echo a", Stop::Exited, "a\n")]
+    fn endings(#[case] script: &str, #[case] stop: Stop, #[case] serial: &str) {
         let session = shell(script, 30_000, false).unwrap();
-        assert_eq!((session.ending, session.serial.as_str()), (ending, serial));
+        assert_eq!((session.stop, session.serial.as_str()), (stop, serial));
     }
 
     #[rstest]
@@ -195,8 +212,8 @@ mod tests {
 
     #[test]
     fn a_silent_vmm_is_stopped_by_the_time_limit_or_ctrl_c() {
-        assert_eq!(shell("sleep 60", 30, false).unwrap().ending, Ending::TimedOut);
-        assert_eq!(shell("sleep 60", 30_000, true).unwrap().ending, Ending::Interrupted);
+        assert_eq!(shell("sleep 60", 30, false).unwrap().stop, Stop::TimedOut);
+        assert_eq!(shell("sleep 60", 30_000, true).unwrap().stop, Stop::Interrupted);
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 
-use super::run::Broken;
+use super::backend::Broken;
 use crate::backend::{Diagnosis, kvm};
 use crate::gate::Exit;
 use crate::output;

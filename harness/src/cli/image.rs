@@ -7,14 +7,14 @@ use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::image::Serial;
 use pmucheck_profiles::Profile;
 
-use super::target;
-use crate::backend::image::{self, Recipe, Setting};
+use super::{backend, filters};
+use crate::backend::image::{self, Environment, ImageOptions};
 use crate::output;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Ids, or their first parts [default: all]
-    #[arg(value_name = "FILTER", value_parser = target::filter, requires = "profile")]
+    #[arg(value_name = "FILTER", value_parser = filters::parse, requires = "profile")]
     filters: Vec<String>,
     /// The PMU that the image is to find [default: it only prints the CPUID, for `profile import`]
     #[arg(long, value_name = "NAME|FILE")]
@@ -29,7 +29,7 @@ pub struct Args {
     #[arg(long, default_value_t = Serial::FASTEST, value_parser = baud)]
     baud: u32,
     /// The mode of KVM's PMU, if the image will run under KVM [default: the one that explains the log best]
-    #[arg(long, value_name = "MODE", requires = "profile", ignore_case = true, value_parser = target::pmu_mode_parser())]
+    #[arg(long, value_name = "MODE", requires = "profile", ignore_case = true, value_parser = backend::pmu_mode_parser())]
     pmu_mode: Option<PmuMode>,
 }
 
@@ -59,12 +59,10 @@ pub fn run(args: Args) -> Result<()> {
     );
     let profile = Profile::load(path)?;
     let pmu = profile.x86()?;
-    let (is_amd, filters) = (!pmu.is_intel(), target::narrowed(args.filters.clone(), pmu.exists()));
-    let recipe = Recipe::new(profile, filters, args.pmu_mode, args.rerun()?);
-    let suite = recipe.suite()?;
-    let plan = suite.plan(Setting { is_amd, ..Setting::default() });
-    target::check_filters_by(|choice| plan.list(choice), &suite.choice)?;
-    Ok(output::write(Some(&args.output), suite.image_for_any_machine(serial, &recipe))?)
+    let (is_amd, filters) = (!pmu.is_intel(), filters::narrowed(args.filters.clone(), pmu.exists()));
+    let options = ImageOptions::new(profile, filters, args.pmu_mode, args.rerun()?);
+    filters::check(&options.contents()?.plan(Environment { is_amd, ..Environment::default() }), &options.choice())?;
+    Ok(output::write(Some(&args.output), options.image(serial)?)?)
 }
 
 impl Args {
@@ -76,7 +74,7 @@ impl Args {
             ("--baud", (self.baud != Serial::FASTEST).then(|| self.baud.to_string())),
             ("--pmu-mode", self.pmu_mode.map(|mode| mode.name().to_owned())),
         ];
-        let words = target::given(options);
+        let words = backend::given(options);
         Ok(format!("pmucheck image {} --output rerun.elf", shlex::try_join(words.iter().map(String::as_str))?))
     }
 }

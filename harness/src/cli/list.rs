@@ -4,41 +4,43 @@ use anyhow::Result;
 use pmucheck_cases::Tier;
 use pmucheck_model::Fault;
 
-use super::target::{self, Kind, Target};
-use crate::choice::Choice;
+use super::backend::{Kind, BackendArgs};
+use super::filters;
+use crate::plan::Choice;
 use crate::output;
-use crate::text::columns;
+use crate::text::{columns, columns_within, window_width};
+use indexmap::IndexMap;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Ids, or their first parts [default: all]
-    #[arg(value_name = "FILTER", value_parser = target::filter)]
+    #[arg(value_name = "FILTER", value_parser = filters::parse)]
     filters: Vec<String>,
     /// List the id of every variant in this tier
-    #[arg(long, ignore_case = true, value_parser = target::tier_parser())]
+    #[arg(long, ignore_case = true, value_parser = filters::tier_parser())]
     tier: Option<Tier>,
     /// List the faults that can be seeded into the model
     #[arg(long, conflicts_with_all = ["filters", "tier"])]
     faults: bool,
     #[command(flatten)]
-    target: Target,
+    backend: BackendArgs,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    if args.faults {
-        let rows: Vec<_> =
-            Fault::all().map(|fault| [fault.name.to_string(), fault.summary.trim().to_owned()]).collect();
-        return Ok(output::write(None, columns(&rows))?);
-    }
-    let backend = args.target.open(Kind::Model)?.backend;
-    let choice = Choice::new(args.target.filters_or_default(args.filters), args.tier.unwrap_or(Tier::Quick));
-    target::check_filters(backend.as_ref(), &choice)?;
-    let mut variants = backend.list(&choice);
-    let text = if args.tier.is_some() {
-        variants.into_iter().map(|(_, id)| id + "\n").collect()
+    let rows: Vec<_> = if args.faults {
+        Fault::all().map(|fault| [fault.name.to_string(), fault.summary.trim().to_owned()]).collect()
     } else {
-        variants.dedup_by_key(|(title, _)| *title);
-        columns(&variants.iter().map(|(title, _)| [title.to_string(), title.claim().to_owned()]).collect::<Vec<_>>())
+        let plan = args.backend.open(Kind::Model)?.backend.plan;
+        let choice = Choice::new(args.backend.filters_or_default(args.filters), args.tier.unwrap_or(Tier::Quick));
+        filters::check(&plan, &choice)?;
+        let variants = plan.select(&choice);
+        if args.tier.is_some() {
+            return Ok(output::write(None, variants.iter().map(|variant| variant.id() + "\n").collect::<String>())?);
+        }
+        let cases: IndexMap<_, _> = variants.iter().map(|variant| (variant.case.to_string(), variant.case.claim)).collect();
+        cases.into_iter().map(|(id, claim)| [id, claim.to_owned()]).collect()
     };
+    // A pipe gets one line for each, so that grep finds an id beside its claim.
+    let text = window_width().map_or_else(|| columns(&rows), |width| columns_within(&rows, width));
     Ok(output::write(None, text)?)
 }

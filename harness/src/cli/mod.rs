@@ -1,17 +1,18 @@
 //! The command line.
 
+mod backend;
 mod baseline;
 mod deliver;
 mod diff;
 mod doctor;
 mod event;
 mod explain;
+mod filters;
 mod image;
 mod list;
 mod profile;
 mod report;
 mod run;
-mod target;
 
 use std::ffi::OsString;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -40,7 +41,7 @@ enum Command {
     Run(run::Args),
     /// List the cases, or with --tier the ids of their variants
     List(list::Args),
-    /// Show a case's claim, its bases, and its payload's disassembly
+    /// Show a case's claim, expectations and payload, or a known bug and the cases that recognise it
     Explain(explain::Args),
     /// Say what this host's KVM offers, what it lacks, and how to mend that
     Doctor,
@@ -76,7 +77,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
         Ok(Ok(code)) => code,
         Ok(Err(error)) => {
             output::note(format_args!("pmucheck: {error:#}"));
-            (if error.is::<run::Broken>() { Exit::Error } else { Exit::of_error(&error) }).code(bisect)
+            (if error.is::<backend::Broken>() { Exit::Error } else { Exit::of_error(&error) }).code(bisect)
         }
         Err(_) => Exit::Error.code(bisect),
     }

@@ -2,28 +2,27 @@
 
 use std::num::NonZeroUsize;
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 use pmucheck_cases::Tier;
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::deliver::ReportArgs;
-use super::target::{self, Kind, Opened, Target};
-use crate::backend::{self, Request};
-use crate::choice::Choice;
+use super::backend::{Kind, Opened, BackendArgs};
+use super::filters;
+use super::backend::{Broken, interruption};
+use crate::run::Request;
+use crate::plan::Choice;
 use crate::gate::Setup;
 use crate::result::Shard;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Ids, or their first parts, such as `events` or `overflow.one_nmi` [default: all]
-    #[arg(value_name = "FILTER", value_parser = target::filter)]
+    #[arg(value_name = "FILTER", value_parser = filters::parse)]
     filters: Vec<String>,
     /// How many crafted CPUIDs the cases run on
-    #[arg(long, default_value = "default", ignore_case = true, value_parser = target::tier_parser())]
+    #[arg(long, default_value = "default", ignore_case = true, value_parser = filters::tier_parser())]
     tier: Tier,
     /// How many cases run at once [default and limit: one for each core]
     #[arg(long, short, value_name = "N")]
@@ -34,13 +33,8 @@ pub struct Args {
     #[command(flatten)]
     report: ReportArgs,
     #[command(flatten)]
-    target: Target,
+    backend: BackendArgs,
 }
-
-/// Marks an error as the harness's or the host's, not the user's.
-#[derive(Debug, thiserror::Error)]
-#[error("the backend broke")]
-pub struct Broken;
 
 fn shard(text: &str) -> Result<Shard, &'static str> {
     let parts =
@@ -49,43 +43,32 @@ fn shard(text: &str) -> Result<Shard, &'static str> {
     shard.filter(|shard| (1..=shard.count).contains(&shard.index)).ok_or("write I/N with I from 1 to N, such as 2/4")
 }
 
-/// A flag that Ctrl-C and SIGTERM set from now on, in place of ending the process.
-pub fn interruption() -> Result<Arc<AtomicBool>> {
-    let interrupted = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, Arc::clone(&interrupted)).context(Broken)?;
-    }
-    Ok(interrupted)
-}
-
 pub fn run(args: Args) -> Result<ExitCode> {
     let interrupted = interruption()?;
-    let delivery = args.report.prepare(&args.target.inputs())?;
-    let Opened { backend, profile_name, asks_for_pmu } = args.target.open(Kind::Kvm)?;
-    let filters = target::narrowed(args.target.filters_or_default(args.filters), asks_for_pmu);
+    let delivery = args.report.prepare(&args.backend.inputs())?;
+    let Opened { backend, profile_name, asks_for_pmu } = args.backend.open(Kind::Kvm)?;
+    let filters = filters::narrowed(args.backend.filters_or_default(args.filters), asks_for_pmu);
     let choice = Choice { filters, tier: args.tier, shard: args.shard };
-    target::check_filters(backend.as_ref(), &choice)?;
-    let facts = backend.facts();
-    delivery.check_host(&Setup::new(facts.name, &facts.host, &profile_name, choice.tier.name()))?;
+    filters::check(&backend.plan, &choice)?;
+    delivery.check_host(&Setup::new(backend.kind, &backend.host, &profile_name, choice.tier.name()))?;
 
     // Draws only on a terminal.
     let style = ProgressStyle::with_template("{bar:40} {pos}/{len} {elapsed}").expect("the template is valid");
     let progress = ProgressBar::no_length().with_style(style);
-    let request =
-        Request { choice: &choice, jobs: args.jobs.map(usize::from), interrupted: &interrupted, progress: &progress };
-    let report = backend::report(backend.as_ref(), &profile_name, &request);
-    progress.finish_and_clear();
+    let request = Request { choice, jobs: args.jobs.map(usize::from), interrupted, progress };
+    let report = backend.run(&profile_name, &request);
+    request.progress.finish_and_clear();
 
     let mut report = report.context(Broken)?;
     report.selection.strict = args.report.strict;
-    report.rerun = rerun(&args.target)?;
-    report.rerun_tail = shlex::try_join(args.target.trailing_words().iter().map(String::as_str))?;
+    report.rerun = rerun(&args.backend)?;
+    report.rerun_tail = shlex::try_join(args.backend.trailing_words().iter().map(String::as_str))?;
     delivery.deliver(&report)
 }
 
-fn rerun(target: &Target) -> Result<String> {
+fn rerun(backend: &BackendArgs) -> Result<String> {
     // The lab says how it was started.
     let program = std::env::var("PMUCHECK_RERUN").unwrap_or("pmucheck".to_owned());
-    let words = target.words();
+    let words = backend.words();
     Ok(format!("{program} {}", shlex::try_join(["run"].into_iter().chain(words.iter().map(String::as_str)))?))
 }

@@ -1,34 +1,27 @@
-//! A tier of cases on the model. Each payload is built once, and can then run under any fault or seed.
+//! A tier of cases on the model, through the plan and the judge that users get. Each payload is built once, and can
+//! then run under any fault or seed.
 
 use std::collections::HashMap;
 use std::rc::Rc;
+use std::sync::atomic::AtomicBool;
 
-use pmucheck_cases::x86::{Case, Variant};
-use pmucheck_cases::{Tier, Title};
-use pmucheck_guest::x86::protocol::Ending;
-use pmucheck_guest::x86::{Capacity, Payload};
-use pmucheck_machine::driver;
-use pmucheck_model::{Model, Options};
+use pmucheck::backend::model;
+use pmucheck::plan::Choice;
+use pmucheck::result::{CaseResult, Status};
+use pmucheck::run::{Backend, Runner, run_one};
+use pmucheck::judge;
+use pmucheck_cases::{Case, Payload, PayloadKey, Target, Tier, Variant};
+use pmucheck_guest::x86::Capacity;
+use pmucheck_model::Options;
 use pmucheck_profiles::{Pmu, Profile};
-
-pub enum Outcome {
-    Skip,
-    Pass,
-    Fail(String),
-    /// A run reports this as an error, which is no verdict on a hypervisor.
-    TimedOut,
-}
-
-/// A case's variants, with their ids.
-pub type Variants = Rc<[(String, Variant)]>;
 
 /// The cases of one tier on one CPU.
 pub struct Suite {
     tier: Tier,
     cpu: Pmu,
-    variants: HashMap<Title, Variants>,
-    /// By all that a payload depends on: its case, its form, the PMU that it sees, and the counters that are free.
-    payloads: HashMap<(Title, bool, Pmu, Capacity), Option<Payload>>,
+    variants: HashMap<String, Rc<[Variant]>>,
+    /// Noise changes how many counters are free, and so the payloads.
+    payloads: HashMap<(PayloadKey, Capacity), Result<Payload, String>>,
 }
 
 impl Suite {
@@ -37,41 +30,41 @@ impl Suite {
         Self { tier, cpu, variants: HashMap::new(), payloads: HashMap::new() }
     }
 
-    pub fn model(&self, options: Options) -> Model {
-        Model::new(&self.cpu, options)
+    pub fn model(&self, options: Options) -> Backend {
+        model::open(&self.cpu, None, options)
     }
 
-    pub fn variants(&mut self, model: &Model, case: &'static Case) -> Variants {
-        let with_id = |variant: Variant| (format!("{}.{}", case.title, variant.name()), variant);
-        let list = || case.variants(&model.platform().offer, self.tier).into_iter().map(with_id).collect();
-        self.variants.entry(case.title).or_insert_with(list).clone()
+    pub fn variants(&mut self, model: &Backend, case: &'static Case) -> Rc<[Variant]> {
+        let select = |id: &String| model.plan.select(&Choice::new([id], self.tier)).into();
+        self.variants.entry(case.to_string()).or_insert_with_key(select).clone()
     }
 
-    pub fn run(&mut self, model: &mut Model, (id, variant): &(String, Variant)) -> Outcome {
-        let platform = model.platform();
-        let key = (variant.case.title, variant.emulated, variant.view(&platform.offer, &platform), platform.at_once);
-        let build = |(_, _, view, _): &(_, _, Pmu, _)| variant.payload(view, &platform).ok();
-        let Some(payload) = self.payloads.entry(key).or_insert_with_key(build) else { return Outcome::Skip };
-        let run = driver::run(model, payload, &variant.claimed(&platform.offer));
-        let run = run.unwrap_or_else(|error| panic!("{id}: {error:#}"));
-        match run.ending {
-            Ending::Finished { misses, .. } => misses.first().map_or(Outcome::Pass, |&miss| {
-                let missed = &payload.expectations.list[miss as usize];
-                let seen = missed.shown.value(missed.reading.of(&run.observations));
-                Outcome::Fail(format!("{}: wanted {}, seen {seen}", missed.subject, missed.wanted_in_words()))
-            }),
-            Ending::Exception { vector, address } => {
-                Outcome::Fail(format!("exception {vector} at {}", payload.describe(address)))
-            }
-            Ending::Crashed(how) => Outcome::Fail(how),
-            Ending::TimedOut => Outcome::TimedOut,
+    pub fn run(&mut self, (model, runner): &mut Started, variant: &Variant) -> CaseResult {
+        let Target::X86(target) = &model.plan.target else { unreachable!("the model is an x86 CPU") };
+        let key = (variant.payload_key(&model.plan.target), target.platform.at_once);
+        match self.payloads.entry(key).or_insert_with(|| model.plan.payload(variant)) {
+            Ok(payload) => run_one(runner.as_mut(), &model.plan, variant, payload).unwrap(),
+            Err(reason) => judge::without_run(variant, Status::Skip, &*reason),
         }
     }
 }
 
+pub type Started<'a> = (&'a Backend, Box<dyn Runner + 'a>);
+
+pub fn start(model: &Backend) -> Started<'_> {
+    static NEVER_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+    (model, model.runners().unwrap().start(0, &model.plan, &NEVER_INTERRUPTED).unwrap())
+}
+
+/// Why a variant did not pass.
+pub fn cause(result: &CaseResult) -> String {
+    let miss = result.misses.first().map(|miss| format!("{}: wanted {}, saw {}", miss.subject, miss.wanted, miss.seen));
+    result.reason.clone().or(miss).unwrap_or_default()
+}
+
 /// At most `most` of a case's crafted variants, evenly spread.
-pub fn sample(variants: &Variants, most: usize) -> impl Iterator<Item = &(String, Variant)> {
+pub fn sample(variants: &[Variant], most: usize) -> impl Iterator<Item = &Variant> {
     // An odd step does not fall into the rhythm of a matrix.
     let step = variants.len().div_ceil(most) | 1;
-    variants.iter().filter(|(_, variant)| variant.is_crafted()).step_by(step)
+    variants.iter().filter(|variant| variant.is_crafted()).step_by(step)
 }

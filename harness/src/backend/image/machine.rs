@@ -7,13 +7,14 @@ use pmucheck_guest::x86::image::log::{self, Log};
 use pmucheck_guest::x86::image::survey::{HYPERVISOR_LEAF, MachineFact};
 use pmucheck_profiles::{Dump, Pmu};
 
-use super::{Setting, VERSION};
+use super::{Environment, VERSION};
 use crate::result::Host;
 
-pub struct Machine {
+#[derive(Clone)]
+pub struct SurveyedMachine {
     /// What its CPUID claims. On AMD that is no PMU if it claims only the legacy counters and none of them works.
     pub pmu: Pmu,
-    pub setting: Setting,
+    pub environment: Environment,
     pub host: Host,
 }
 
@@ -24,17 +25,17 @@ pub(super) fn check_version(log: &Log) -> Result<()> {
     Ok(())
 }
 
-impl Machine {
+impl SurveyedMachine {
     pub fn of(log: &Log) -> Result<Self> {
         const CUT_OFF: &str = "it is cut off before the first case";
         check_version(log)?;
         let dump = log.record(&[log::CPU]).context(CUT_OFF)?;
         let profile = Dump::parse(&dump.join(" "))?.cores.swap_remove(0).profile;
-        let yes = |question: MachineFact| log.held(question.name()) == Some(true);
-        for (question, premise) in MachineFact::ALL {
-            ensure!(log.held(question.name()).is_some() || premise.is_some_and(|premise| !yes(premise)), CUT_OFF);
+        let yes = |fact: MachineFact| log.passed(fact.name()) == Some(true);
+        for (fact, premise) in MachineFact::ALL {
+            ensure!(log.passed(fact.name()).is_some() || premise.is_some_and(|premise| !yes(premise)), CUT_OFF);
         }
-        let (setting, mut pmu) = (Setting::of(yes), profile.x86()?.clone());
+        let (environment, mut pmu) = (Environment::of(yes), profile.x86()?.clone());
         if !pmu.is_intel()
             && !pmu.amd.core_extension
             && !pmu.has_global_registers()
@@ -44,19 +45,19 @@ impl Machine {
         }
 
         let mut host = Host { lab: yes(MachineFact::Lab) || crate::backend::is_in_lab(), ..Host::with_cpu(&pmu) };
-        let hypervisor = match setting {
-            Setting { is_kvm: true, .. } => "kvm".to_owned(),
-            Setting { has_hypervisor: true, .. } => hypervisor_name(dump).unwrap_or("unnamed".to_owned()),
+        let hypervisor = match environment {
+            Environment { is_kvm: true, .. } => "kvm".to_owned(),
+            Environment { has_hypervisor: true, .. } => hypervisor_name(dump).unwrap_or("unnamed".to_owned()),
             _ => "none".to_owned(),
         };
         // So that a baseline of one hypervisor's faults never excuses another, or silicon.
-        host.cpu.extend(setting.has_hypervisor.then(|| format!("-{hypervisor}")));
+        host.cpu.extend(environment.has_hypervisor.then(|| format!("-{hypervisor}")));
         host.facts = BTreeMap::from([
             ("hypervisor".to_owned(), hypervisor),
             ("guest cpu".to_owned(), profile.description),
             ("guest pmu".to_owned(), pmu.summary()),
         ]);
-        Ok(Self { pmu, setting, host })
+        Ok(Self { pmu, environment, host })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use pmucheck_guest::x86::protocol::{Ending, Hypercall, Run};
+use pmucheck_guest::x86::protocol::Hypercall;
 use pmucheck_guest::x86::{Capacity, Payload};
 use pmucheck_guest::{BugStatus, Scope};
 use pmucheck_machine::driver;
@@ -10,20 +10,27 @@ use pmucheck_model::{Model, Options};
 use pmucheck_profiles::{Dump, Profile};
 use rstest::rstest;
 
+use super::contents::name;
 use super::*;
+use crate::plan::Choice;
+use pmucheck_cases::Tier;
+use pmucheck_guest::{Ending, PmuMode, Run};
+use pmucheck_guest::x86::Platform;
+use pmucheck_guest::x86::image::survey::{self, MachineFact};
+use pmucheck_profiles::Pmu;
 use crate::gate::{Exit, Verdict};
 use crate::result::{Report, Status};
 
-const KVM: Setting = Setting {
+const KVM: Environment = Environment {
     is_amd: false,
     svm_enable: false,
     has_hypervisor: true,
     is_kvm: true,
     ignores_absent_msrs: false,
     forced_emulation: false,
-    is_short: false,
+    lacks_counters: false,
 };
-const BARE: Setting = Setting { has_hypervisor: false, is_kvm: false, ..KVM };
+const BARE: Environment = Environment { has_hypervisor: false, is_kvm: false, ..KVM };
 
 fn built_in(name: &str) -> Pmu {
     Profile::load(name).unwrap().x86().unwrap().clone()
@@ -51,26 +58,26 @@ impl Boot {
     /// Runs `filters` on the model, and lets `alter` change what each payload observed.
     fn new(
         filters: &[&str],
-        setting: Setting,
+        environment: Environment,
         mode: Option<PmuMode>,
         alter: impl Fn(&str, &Payload, &mut Run),
     ) -> Self {
         let mut model = model("skylake-sp");
         let cpuid = dump(&model.platform().offer);
         let profile = Dump::parse(&cpuid).unwrap().profile(None).unwrap();
-        let recipe = Recipe::new(profile, filters.iter().map(|&filter| filter.into()).collect(), mode, String::new());
-        let mut records = vec![format!("begin {VERSION}"), recipe.to_record(), cpuid];
-        for (question, _) in MachineFact::ALL {
-            let is_yes = setting.answers().any(|answer| answer == (question, true));
-            records.push(format!("run {} 0 1000001 {}", question.name(), if is_yes { "0" } else { "1 0" }));
+        let options = ImageOptions::new(profile, filters.iter().map(|&filter| filter.into()).collect(), mode, String::new());
+        let mut records = vec![format!("begin {VERSION}"), options.to_record(), cpuid];
+        for (fact, _) in MachineFact::ALL {
+            let is_yes = environment.answers().any(|answer| answer == (fact, true));
+            records.push(format!("run {} 0 1000001 {}", fact.name(), if is_yes { "0" } else { "1 0" }));
         }
-        let suite = recipe.suite().unwrap();
-        let (plan, probe) = (suite.plan(setting), suite.capacity_probe().filter(|_| setting.is_kvm));
+        let contents = options.contents().unwrap();
+        let (plan, probe) = (contents.plan(environment), contents.capacity_probe().filter(|_| environment.is_kvm));
         let cases =
-            plan.items(&suite.choice).into_iter().filter_map(|item| Some((plan.payload(&item.variant).ok()?, item.id)));
+            plan.select(&options.choice()).into_iter().filter_map(|variant| match plan.payload(&variant) { Ok(pmucheck_cases::Payload::X86(payload)) => Some((payload, variant.id())), _ => None });
         for (payload, name) in probe.map(|probe| (probe.payload, name::COUNTERS_BEFORE.into())).into_iter().chain(cases)
         {
-            let mut run = driver::run(&mut model, &payload, &suite.pmu).unwrap();
+            let mut run = driver::run(&mut model, &payload, &contents.pmu).unwrap();
             alter(&name, &payload, &mut run);
             let checks = &payload.expectations.list;
             let misses: Vec<_> =
@@ -188,12 +195,12 @@ fn a_cpu_that_contradicts_the_profile_is_refused_by_field() {
 
 #[rstest]
 #[case::bare_metal(BARE, None, Status::Fail)]
-#[case::another_hypervisor(Setting { has_hypervisor: true, ..BARE }, None, Status::Fail)]
+#[case::another_hypervisor(Environment { has_hypervisor: true, ..BARE }, None, Status::Fail)]
 #[case::kvm_in_an_unknown_mode(KVM, None, Status::Known)]
 #[case::kvm_in_that_mode(KVM, Some(PmuMode::PerfBased), Status::Known)]
 #[case::kvm_in_the_other_mode(KVM, Some(PmuMode::Mediated), Status::Fail)]
-fn a_bug_is_known_only_under_kvm(#[case] setting: Setting, #[case] mode: Option<PmuMode>, #[case] wanted: Status) {
-    let boot = Boot::new(&["overflow.period_of_one"], setting, mode, |_, payload, run| {
+fn a_bug_is_known_only_under_kvm(#[case] environment: Environment, #[case] mode: Option<PmuMode>, #[case] wanted: Status) {
+    let boot = Boot::new(&["overflow.period_of_one"], environment, mode, |_, payload, run| {
         make_see(payload, run, |expectation| {
             let is_perf_based = |standing: &BugStatus| {
                 matches!(standing, BugStatus::Open(Scope { mode: Some(PmuMode::PerfBased), .. }))
@@ -203,14 +210,14 @@ fn a_bug_is_known_only_under_kvm(#[case] setting: Setting, #[case] mode: Option<
     });
     let report = report(&boot.text());
     assert_eq!(report.results.iter().map(|result| result.status).max(), Some(wanted));
-    assert_eq!(report.not_verified.concat().contains("--pmu-mode"), setting.is_kvm && mode.is_none());
+    assert_eq!(report.not_verified.concat().contains("--pmu-mode"), environment.is_kvm && mode.is_none());
 }
 
 #[rstest]
 #[case::one_held(1, Status::Fail)]
 #[case::more_held_than_the_image_allows_for(3, Status::Error)]
 fn held_counters_are_listed_and_excuse_only_what_they_could_cause(#[case] held: usize, #[case] wanted: Status) {
-    let boot = Boot::new(&[CASE], Setting { is_short: true, ..KVM }, None, |name, payload, run| {
+    let boot = Boot::new(&[CASE], Environment { lacks_counters: true, ..KVM }, None, |name, payload, run| {
         one_too_many(name, payload, run);
         for count in payload.expectations.list.iter().take(held).filter(|_| name == name::COUNTERS_BEFORE) {
             run.observations.0[count.reading.slot.0 as usize] = 0;
@@ -241,7 +248,7 @@ fn the_guest_agrees_with_its_own_profile_and_with_no_other() {
         for profile in names {
             let agreement = survey::agreement(&Pmu { capabilities: None, ..built_in(profile) });
             let ending = driver::run(&mut model, &agreement, &stepped).unwrap().ending;
-            assert_eq!(matches!(ending, Ending::Finished { misses, .. } if misses.is_empty()), cpu == profile);
+            assert_eq!(matches!(ending, Ending::Finished(Some(guest)) if guest.misses.is_empty()), cpu == profile);
         }
     }
 }
@@ -249,7 +256,7 @@ fn the_guest_agrees_with_its_own_profile_and_with_no_other() {
 /// No other backend has an AMD CPU without the erratum of VMRUN.
 #[test]
 fn the_cases_can_be_built_for_bare_amd() {
-    let suite = Suite::new(&built_in("zen4"), &Choice::new([""; 0], Tier::Quick));
-    let plan = suite.plan(Setting { is_amd: true, svm_enable: true, ..BARE });
-    assert!(plan.items(&suite.choice).iter().filter(|item| plan.payload(&item.variant).is_ok()).count() > 50);
+    let contents = Contents::new(&built_in("zen4"));
+    let plan = contents.plan(Environment { is_amd: true, svm_enable: true, ..BARE });
+    assert!(plan.select(&Choice::everything(Tier::Quick)).iter().filter(|variant| plan.payload(variant).is_ok()).count() > 50);
 }

@@ -4,7 +4,7 @@ use std::io::{self, Read};
 
 use pmucheck_cases::x86::probe::CapacityProbe;
 use pmucheck_guest::PmuMode;
-use pmucheck_guest::x86::protocol::Ending;
+use pmucheck_guest::Ending;
 use pmucheck_guest::x86::{Capacity, Platform};
 use pmucheck_machine::{Machine, driver};
 use pmucheck_profiles::{Event, Pmu};
@@ -34,7 +34,7 @@ pub fn probe(machine: &mut dyn Machine, platform: &Platform) -> Capacity {
     let (offer, all) = (&platform.offer, Capacity::of(&platform.offer));
     let Some(probe) = can_be_short(platform).then(|| CapacityProbe::new(platform)).flatten() else { return all };
     let guest = match driver::run(machine, &probe.payload, offer) {
-        Ok(run) if matches!(run.ending, Ending::Finished { .. }) => probe.capacity(&run.observations),
+        Ok(run) if matches!(run.ending, Ending::Finished(_)) => probe.capacity(&run.observations),
         // The cases will show what is wrong.
         _ => return all,
     };

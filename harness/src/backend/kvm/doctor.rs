@@ -1,35 +1,27 @@
 //! Why a host has no usable virtual PMU, or less than a whole one, and how to mend that.
 
 use std::io;
-use std::sync::Arc;
 
-use anyhow::Result;
 use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::{Capacity, Platform};
 use pmucheck_profiles::cpuid;
 
-use super::system::{System, host_has, text};
-use super::{Cores, KvmMachines, capacity};
+use super::system::{MSR_INDEX_LIST, host_has, text};
+use super::capacity;
+use crate::result::Host;
 use crate::backend::Diagnosis;
 
 const LAB: &str = "the lab runs real KVM on an emulated PMU: cargo lab -- run";
 
-pub fn diagnose() -> Result<Diagnosis> {
-    let system = match System::open() {
-        Ok(system) => Arc::new(system),
-        Err(error) => return Ok(Diagnosis { facts: Vec::new(), problems: vec![no_device(&error)], is_usable: false }),
-    };
-    let machines = KvmMachines { system, cores: Cores::allowed()? };
-    let platform = machines.platform()?;
-    let host = machines.system.host(&platform);
+pub(super) fn diagnosis(host: Host, platform: &Platform) -> Diagnosis {
     let mode = host.pmu_mode.map_or("none", PmuMode::name);
     let headline = [("cpu", host.cpu), ("virtual PMU", platform.offer.summary()), ("PMU mode", mode.to_owned())];
-    let details = host.facts.into_iter().filter(|(name, _)| name != "msr index list");
-    Ok(Diagnosis {
+    let details = host.facts.into_iter().filter(|(name, _)| name != MSR_INDEX_LIST);
+    Diagnosis {
         facts: headline.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(details).collect(),
-        problems: losses(&platform).into_iter().map(|loss| format!("Not verified here: {loss}")).collect(),
+        problems: losses(platform).into_iter().map(|loss| format!("Not verified here: {loss}")).collect(),
         is_usable: platform.at_once.general > 0,
-    })
+    }
 }
 
 pub(super) fn no_device(error: &io::Error) -> String {

@@ -92,7 +92,7 @@ impl KvmMachine {
 
     /// Ends the payload's vCPUs, and closes its VMs unless they can be shared.
     fn clear(&mut self) {
-        // Waited for, because a thread that ends with branch records can leave them in the next vCPU's.
+        // Waited for, because a thread that ends with LBR entries can leave them in the next vCPU's.
         self.vcpus.drain(..).flatten().for_each(VcpuThread::finish);
         let mut done = std::mem::take(&mut self.vms);
         if done.first().is_some_and(|vm| vm.sharing.is_some() && vm.vcpus < VCPUS_PER_VM) {

@@ -12,14 +12,16 @@ use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
 use pmucheck_guest::x86::Platform;
-use pmucheck_machine::Machine;
+use std::sync::atomic::AtomicBool;
+use crate::run::{Runner, Runners};
 use pmucheck_profiles::Profile;
 
 use self::cores::Cores;
-pub use self::doctor::diagnose;
+use super::Diagnosis;
 use self::machine::KvmMachine;
 use self::system::System;
-use super::x86::{Machines, OnMachines, Plan};
+use crate::plan::Plan;
+use crate::run::{Backend, Execution};
 use crate::result::{BackendKind, Host};
 
 #[derive(Clone)]
@@ -28,17 +30,15 @@ struct KvmMachines {
     cores: Cores,
 }
 
-impl Machines for KvmMachines {
+impl Runners for KvmMachines {
     fn most_jobs(&self) -> usize {
         self.cores.count()
     }
 
-    fn start(&self, job: usize) -> Result<Box<dyn Machine>> {
-        Ok(Box::new(self.machine(job)?))
-    }
-
-    fn lost_counters(&self, machine: &mut dyn Machine, platform: &Platform) -> bool {
-        capacity::probe(machine, platform).falls_short_of(platform.at_once)
+    fn start<'a>(&'a self, job: usize, plan: &'a Plan, _: &AtomicBool) -> Result<Box<dyn Runner + 'a>> {
+        super::machine::runner(self.machine(job)?, plan, |machine, platform| {
+            capacity::probe(machine, platform).falls_short_of(platform.at_once)
+        })
     }
 }
 
@@ -64,34 +64,35 @@ impl KvmMachines {
 }
 
 /// A host without a usable /dev/kvm gives a backend on which every case is skipped for that reason.
-pub fn open(profile: Option<&Profile>) -> Result<OnMachines> {
+pub fn open(profile: Option<&Profile>) -> Result<Backend> {
     let system = match System::open() {
         Ok(system) => Arc::new(system),
         Err(error) => {
             let cpu = system::host_cpu();
-            return Ok(OnMachines {
-                name: BackendKind::Kvm,
-                host: Host { lab: super::is_in_lab(), ..Host::with_cpu(&cpu) },
-                plan: Plan::new(Platform::bare(system::without_pmu(&cpu)), profile).blocked_by("needs /dev/kvm"),
-                not_verified: vec![format!("anything on KVM: {}", doctor::no_device(&error))],
-                machines: None,
-                watches_kernel_log: false,
-            });
+            let mut plan = Plan::x86(Platform::bare(system::without_pmu(&cpu)), profile).blocked_by("needs /dev/kvm");
+            plan.not_verified.push(format!("anything on KVM: {}", doctor::no_device(&error)));
+            let host = Host { lab: super::is_in_lab(), ..Host::with_cpu(&cpu) };
+            let execution = Execution::Impossible;
+            return Ok(Backend { kind: BackendKind::Kvm, host, plan, watches_kernel_log: false, execution });
         }
     };
     let machines = KvmMachines { system, cores: Cores::allowed()? };
     let platform = machines.platform()?;
-    Ok(OnMachines {
-        name: BackendKind::Kvm,
-        host: machines.system.host(&platform),
-        not_verified: doctor::losses(&platform),
-        plan: match capacity::is_locked_out(&platform) {
-            true => {
-                Plan::new(platform, profile).blocked_by("needs a vCPU, which KVM refuses while the host uses the PMU")
-            }
-            false => Plan::new(platform, profile),
-        },
-        machines: Some(Box::new(machines)),
-        watches_kernel_log: true,
-    })
+    let mut plan = Plan::x86(platform.clone(), profile);
+    plan.not_verified.extend(doctor::losses(&platform));
+    if capacity::is_locked_out(&platform) {
+        plan = plan.blocked_by("needs a vCPU, which KVM refuses while the host uses the PMU");
+    }
+    let (host, execution) = (machines.system.host(&platform), Execution::Separate(Box::new(machines)));
+    Ok(Backend { kind: BackendKind::Kvm, host, plan, watches_kernel_log: true, execution })
+}
+
+pub fn diagnose() -> Result<Diagnosis> {
+    let system = match System::open() {
+        Ok(system) => Arc::new(system),
+        Err(error) => return Ok(Diagnosis { facts: Vec::new(), problems: vec![doctor::no_device(&error)], is_usable: false }),
+    };
+    let machines = KvmMachines { system, cores: Cores::allowed()? };
+    let platform = machines.platform()?;
+    Ok(doctor::diagnosis(machines.system.host(&platform), &platform))
 }

@@ -16,6 +16,9 @@ use vmm_sys_util::ioctl_iow_nr;
 
 ioctl_iow_nr!(KVM_SET_PMU_EVENT_FILTER, KVMIO, 0xb2, kvm_pmu_event_filter);
 
+/// KVM takes 300, and a case offers it more.
+const MOST_FILTER_ENTRIES: usize = 512;
+
 /// A VM that keeps its memory mapped. Each of its vCPUs holds one of these.
 pub struct MappedVm {
     pub fd: VmFd,
@@ -40,13 +43,22 @@ impl MappedVm {
     }
 
     pub fn set_event_filter(&self, filter: &EventFilter) -> io::Result<()> {
-        // The header is eight 32-bit words: the action, the count, the fixed bitmap, the flags and padding.
-        let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
-        let header =
-            [pair(filter.action, filter.entries.len() as u32), pair(filter.fixed_counters, filter.flags), 0, 0];
-        let argument = [&header[..], &filter.entries].concat();
+        #[repr(C)]
+        struct Argument {
+            header: kvm_pmu_event_filter,
+            events: [u64; MOST_FILTER_ENTRIES],
+        }
+        let header = kvm_pmu_event_filter {
+            action: filter.action,
+            nevents: filter.entries.len() as u32,
+            fixed_counter_bitmap: filter.fixed_counters,
+            flags: filter.flags,
+            ..Default::default()
+        };
+        let mut argument = Argument { header, events: [0; _] };
+        argument.events.get_mut(..filter.entries.len()).ok_or(io::ErrorKind::InvalidInput)?.copy_from_slice(&filter.entries);
         // SAFETY: the kernel only reads the header and as many entries as it announces, which are all there.
-        let result = unsafe { ioctl_with_ptr(&self.fd, KVM_SET_PMU_EVENT_FILTER(), argument.as_ptr()) };
+        let result = unsafe { ioctl_with_ptr(&self.fd, KVM_SET_PMU_EVENT_FILTER(), &raw const argument) };
         if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
 }

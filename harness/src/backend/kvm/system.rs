@@ -19,6 +19,9 @@ const LEAVES: [u32; 11] = [0, 1, 7, 0xa, 0x1c, 0x23, 0x8000_0000, 0x8000_0001, 0
 const VMX: Flag = Flag { id: cpuid::FEATURES, register: ECX, mask: 1 << 5 };
 const SVM: Flag = Flag { id: cpuid::AMD_FEATURES, register: ECX, mask: 1 << 2 };
 
+/// The name of a host fact.
+pub const MSR_INDEX_LIST: &str = "msr index list";
+
 pub struct System {
     pub kvm: Kvm,
     supported: Vec<kvm_cpuid_entry2>,
@@ -120,7 +123,7 @@ impl System {
                 .map(|all| ("offered perf_capabilities".to_owned(), format!("{:#x}", all.into_bits()))),
         );
         let listed: Vec<_> = self.listed_msrs.iter().map(|msr| format!("{:#x}", msr.0)).collect();
-        facts.insert("msr index list".to_owned(), listed.join(" "));
+        facts.insert(MSR_INDEX_LIST.to_owned(), listed.join(" "));
         if self.offer.exists() {
             let free = platform.at_once;
             facts.insert(

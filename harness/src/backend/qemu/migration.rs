@@ -13,7 +13,7 @@ use rustix::fs::{CWD, Mode, mkfifoat};
 use serde_json::{Value, json};
 
 use crate::backend::command::Vmm;
-use crate::backend::vmm::{self, Ending, Limits, Session};
+use crate::backend::vmm::{self, Stop, Limits, Session};
 
 const POLL: Duration = Duration::from_millis(5);
 
@@ -43,12 +43,12 @@ pub fn boot(qemu: &Vmm, image: &Path, paused: &str, interrupted: &AtomicBool) ->
     };
     let limits_of_source = Limits { is_last_line: &save_when_paused, ..limits };
     let first = source.run(&mut qemu.command(image), Stdio::null(), limits_of_source, "quit", || saved.exists())?;
-    match source.outcome() {
-        _ if first.ending != Ending::Exited => return Ok(Migration::Tried(first)),
+    match source.migration_end() {
+        _ if first.stop != Stop::Exited => return Ok(Migration::Tried(first)),
         None => return Ok(Migration::Tried(first)),
-        Some(Outcome::Refused(why)) => return Ok(Migration::Refused(why)),
-        Some(Outcome::Failed) => bail!("QEMU could not save the guest"),
-        Some(Outcome::Completed) => {}
+        Some(MigrationEnd::Refused(why)) => return Ok(Migration::Refused(why)),
+        Some(MigrationEnd::Failed) => bail!("QEMU could not save the guest"),
+        Some(MigrationEnd::Completed) => {}
     }
 
     let destination = Monitor::new(folder.path().join("destination"))?;
@@ -57,13 +57,13 @@ pub fn boot(qemu: &Vmm, image: &Path, paused: &str, interrupted: &AtomicBool) ->
     let bytes = File::open("/dev/zero").context("cannot open /dev/zero")?;
     let second =
         destination.run(qemu.command(image).args(["-incoming", "defer"]), bytes.into(), limits, "cont", || true)?;
-    if let Some(Outcome::Refused(_) | Outcome::Failed) = destination.outcome() {
+    if let Some(MigrationEnd::Refused(_) | MigrationEnd::Failed) = destination.migration_end() {
         bail!("QEMU could not restore the guest");
     }
-    Ok(Migration::Tried(Session { serial: first.serial + &second.serial, ending: second.ending }))
+    Ok(Migration::Tried(Session { serial: first.serial + &second.serial, stop: second.stop }))
 }
 
-enum Outcome {
+enum MigrationEnd {
     Completed,
     Failed,
     Refused(String),
@@ -98,13 +98,13 @@ impl Monitor {
         (&self.commands).write_all(line.as_bytes()).expect("a pipe with a reader has room for a few lines");
     }
 
-    fn outcome(&self) -> Option<Outcome> {
+    fn migration_end(&self) -> Option<MigrationEnd> {
         let replies = fs::read(self.path.with_extension("out")).ok()?;
         serde_json::Deserializer::from_slice(&replies).into_iter::<Value>().map_while(Result::ok).find_map(|reply| {
             match (reply["error"]["desc"].as_str(), reply["data"]["status"].as_str()) {
-                (Some(why), _) => Some(Outcome::Refused(why.to_owned())),
-                (_, Some("failed")) => Some(Outcome::Failed),
-                (_, Some("completed")) => Some(Outcome::Completed),
+                (Some(why), _) => Some(MigrationEnd::Refused(why.to_owned())),
+                (_, Some("failed")) => Some(MigrationEnd::Failed),
+                (_, Some("completed")) => Some(MigrationEnd::Completed),
                 _ => None,
             }
         })
@@ -125,9 +125,9 @@ impl Monitor {
         thread::scope(|scope| {
             scope.spawn(|| {
                 while !has_ended.load(Ordering::Relaxed) {
-                    match self.outcome() {
-                        Some(Outcome::Completed) if is_ready() => return self.execute(then, json!({})),
-                        Some(Outcome::Failed | Outcome::Refused(_)) => return self.execute("quit", json!({})),
+                    match self.migration_end() {
+                        Some(MigrationEnd::Completed) if is_ready() => return self.execute(then, json!({})),
+                        Some(MigrationEnd::Failed | MigrationEnd::Refused(_)) => return self.execute("quit", json!({})),
                         _ => thread::sleep(POLL),
                     }
                 }

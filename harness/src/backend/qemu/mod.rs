@@ -3,20 +3,22 @@
 mod migration;
 
 use std::ffi::OsString;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anyhow::Result;
-use pmucheck_cases::Title;
+use pmucheck_cases::{Target, Tier, Variant};
 use pmucheck_guest::x86::image::log::PAUSED;
 use pmucheck_profiles::Profile;
 
 use self::migration::Migration;
-use super::command::{IMAGE, UnderVmm, Vmm, as_file};
-use super::image::Suite;
-use super::{Backend, Explanation, Facts, Outcome, Request, kvm, vmm};
-use crate::choice::Choice;
+use super::command::{IMAGE, UnderVmm, Vmm};
+use super::image::Contents;
+use super::kvm;
+use super::vmm::{self, Accelerator, as_file};
+use crate::plan::{Choice, Plan};
 use crate::result::{BackendKind, Status};
+use crate::run::{Backend, Boot, Request, Results};
 
 const PROGRAM: &str = "qemu-system-x86_64";
 /// The one case whose host step QEMU carries out.
@@ -24,80 +26,79 @@ const MIGRATION_CASE: &str = "state.registers_survive_migration.base";
 const HOW_TO_GET_A_PMU: &str =
     "QEMU's PMU: it needs `-- -accel kvm -cpu MODEL,pmu=on` and a host that has one (`pmucheck doctor`)";
 
-pub struct Qemu(UnderVmm);
+struct Qemu(UnderVmm);
 
-/// `extra` goes to QEMU after our own arguments, and so overrides them.
-pub fn command_line(extra: &[OsString], time_limit: Duration) -> Vmm {
+/// Boots once, to see what a guest is given. `extra` goes to QEMU after our own arguments, and so overrides them.
+pub fn open(
+    extra: &[OsString],
+    accelerator: Option<Accelerator>,
+    time_limit: Duration,
+    profile: Option<&Profile>,
+    interrupted: &AtomicBool,
+) -> Result<Backend> {
     let own = [&[PROGRAM], &vmm::QEMU_SERIAL_ONLY[..], &["-m", "64", "-kernel", IMAGE]].concat();
-    Vmm { words: own.into_iter().map(OsString::from).chain(extra.to_vec()).collect(), time_limit }
+    let vmm = Vmm { words: own.into_iter().map(OsString::from).chain(extra.to_vec()).collect(), time_limit };
+    let machine = vmm.survey(interrupted)?;
+    // `-cpu MODEL,kvm=off` hides KVM from the guest.
+    let uses_kvm = machine.environment.is_kvm || accelerator == Some(Accelerator::Kvm);
+    let mut qemu = UnderVmm::new(vmm, machine, profile);
+    let host = &mut qemu.machine.host;
+    host.facts.insert("qemu".to_owned(), vmm::version(PROGRAM)?);
+    // The errata are those of the host's CPU, whichever model the guest is told of.
+    if uses_kvm && let Backend { host: kvm, plan: Plan { target: Target::X86(target), .. }, .. } = kvm::open(None)? {
+        if qemu.machine.pmu.exists() {
+            host.pmu_mode = kvm.pmu_mode;
+        }
+        host.facts.extend(kvm.facts.into_iter().chain([("host cpu".to_owned(), kvm.cpu)]));
+        (qemu.contents.pmu_mode, qemu.contents.kvm) = (target.platform.kvm_mode, Some(target.platform));
+    }
+    Ok(qemu.backend(BackendKind::Qemu, Qemu(qemu.clone())))
 }
 
 impl Qemu {
-    /// Boots once, to see what a guest is given.
-    pub fn open(
-        vmm: Vmm,
-        accelerator: Option<&str>,
-        profile: Option<&Profile>,
-        interrupted: &AtomicBool,
-    ) -> Result<Self> {
-        let machine = vmm.survey(interrupted)?;
-        // `-cpu MODEL,kvm=off` hides KVM from the guest.
-        let uses_kvm = machine.setting.is_kvm || accelerator == Some("kvm");
-        let mut qemu = UnderVmm::new(vmm, machine, profile, None);
-        let host = &mut qemu.machine.host;
-        host.facts.insert("qemu".to_owned(), vmm::version(PROGRAM)?);
-        if uses_kvm {
-            // The errata are those of the host's CPU, whichever model the guest is told of.
-            let kvm = kvm::open(None)?;
-            host.pmu_mode = kvm.host.pmu_mode.filter(|_| qemu.machine.pmu.exists());
-            host.facts.extend(kvm.host.facts.into_iter().chain([("host cpu".to_owned(), kvm.host.cpu)]));
-            (qemu.pmu_mode, qemu.kvm) = (kvm.plan.platform.kvm_mode, Some(kvm.plan.platform));
-        }
-        Ok(Self(qemu))
+    fn migrated(&self) -> Contents {
+        Contents { is_migrated: true, ..self.0.contents.clone() }
     }
 
-    /// Replaces the skip of [`MIGRATION_CASE`] in `outcome` with what a migration shows.
-    fn migrate(&self, outcome: &mut Outcome, request: &Request) -> Result<()> {
-        let Self(qemu) = self;
-        let Some(result) = outcome.results.iter_mut().find(|result| result.id == MIGRATION_CASE) else { return Ok(()) };
-        let suite = Suite { is_migrated: true, ..qemu.suite(&Choice::new([MIGRATION_CASE], request.choice.tier)) };
-        if qemu.is_blocked() || suite.plan(qemu.machine.setting).explain(MIGRATION_CASE).is_err() {
+    /// Replaces the skip of [`MIGRATION_CASE`] in `results` with what a migration shows.
+    fn migrate(&self, results: &mut Results, interrupted: &AtomicBool) -> Result<()> {
+        let (Self(qemu), contents, choice) = (self, self.migrated(), Choice::new([MIGRATION_CASE], Tier::Quick));
+        let Some(result) = results.list.iter_mut().find(|result| result.id == MIGRATION_CASE) else { return Ok(()) };
+        let plan = contents.plan(qemu.machine.environment);
+        if plan.select(&choice).iter().all(|variant| plan.payload(variant).is_err()) {
             return Ok(());
         }
-        let image = as_file(&suite.image_for(&qemu.machine))?;
-        let judged = match migration::boot(&qemu.vmm, image.path(), PAUSED, request.interrupted) {
-            Ok(Migration::Tried(session)) => qemu.judge(&suite, &session).map(|mut judged| judged.results.remove(0)),
-            Ok(Migration::Refused(why)) => {
-                outcome.not_verified.insert(format!("migration, which QEMU refuses for this machine: {why}"));
-                Ok(result.clone().cut_short(Status::Skip, "needs a machine that QEMU can migrate"))
+        let image = as_file(&contents.image_for(qemu.machine.environment, &choice))?;
+        let migrated = migration::boot(&qemu.vmm, image.path(), PAUSED, interrupted).and_then(|migration| {
+            match migration {
+                Migration::Tried(session) => *result = qemu.replay(&contents, &choice, &session)?.list.remove(0),
+                Migration::Refused(why) => {
+                    results.not_verified.insert(format!("migration, which QEMU refuses for this machine: {why}"));
+                    result.reason = Some("needs a machine that QEMU can migrate".to_owned());
+                }
             }
-            Err(error) => Err(error),
-        };
-        *result = judged.unwrap_or_else(|error| result.clone().cut_short(Status::Error, format!("{error:#}")));
+            Ok(())
+        });
+        if let Err(error) = migrated {
+            (result.status, result.reason) = (Status::Error, Some(format!("{error:#}")));
+        }
         Ok(())
     }
 }
 
-impl Backend for Qemu {
-    fn facts(&self) -> Facts {
-        Facts { name: BackendKind::Qemu, ..self.0.facts() }
+impl Boot for Qemu {
+    fn run(&self, request: &Request) -> Result<Results> {
+        let mut results = self.0.run(request)?;
+        if self.0.lacks_pmu_for(&results) {
+            results.not_verified.insert(HOW_TO_GET_A_PMU.to_owned());
+        }
+        if !request.is_interrupted() {
+            self.migrate(&mut results, &request.interrupted)?;
+        }
+        Ok(results)
     }
 
-    fn list(&self, choice: &Choice) -> Vec<(Title, String)> {
-        self.0.list(choice)
-    }
-
-    fn explain(&self, id: &str) -> Result<Explanation, String> {
-        let suite = self.0.suite(&Choice::new([id], pmucheck_cases::Tier::Quick));
-        Suite { is_migrated: id == MIGRATION_CASE, ..suite }.plan(self.0.machine.setting).explain(id)
-    }
-
-    fn run(&self, request: &Request) -> Result<Outcome> {
-        self.0.run_and(request, |outcome| {
-            if !self.0.machine.pmu.exists() && outcome.results.iter().any(|result| result.needs_pmu) {
-                outcome.not_verified.insert(HOW_TO_GET_A_PMU.to_owned());
-            }
-            if request.interrupted.load(Ordering::Relaxed) { Ok(()) } else { self.migrate(outcome, request) }
-        })
+    fn plan_of(&self, variant: &Variant) -> Option<Plan> {
+        (variant.id() == MIGRATION_CASE).then(|| self.migrated().plan(self.0.machine.environment))
     }
 }

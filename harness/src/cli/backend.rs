@@ -1,23 +1,23 @@
-//! The options that say where cases run and which of them, shared by `run`, `list` and `explain`.
+//! The options that say where cases run, shared by `run`, `list` and `explain`.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use pmucheck_cases::x86::EventList;
-use pmucheck_cases::{Group, Tier, Title};
 use pmucheck_guest::PmuMode;
 use pmucheck_model::{Fault, Options};
 use pmucheck_profiles::{Pmu, Profile};
+use signal_hook::consts::{SIGINT, SIGTERM};
 
-use super::run::{Broken, interruption};
-use crate::backend::command::{IMAGE, UnderVmm, Vmm};
-use crate::backend::x86::OnMachines;
-use crate::backend::{Backend, kvm, model, power, qemu, vmm};
-use crate::choice::Choice;
+use crate::backend::command::{self, IMAGE, Vmm};
+use crate::backend::{kvm, model, power, qemu, vmm};
+use crate::run::Backend;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Kind {
@@ -32,7 +32,7 @@ pub enum Kind {
 }
 
 #[derive(clap::Args)]
-pub struct Target {
+pub struct BackendArgs {
     /// Where the cases run [default: kvm for `run`, otherwise model; qemu for a POWER profile]
     #[arg(long, ignore_case = true)]
     backend: Option<Kind>,
@@ -64,13 +64,13 @@ pub struct Target {
 }
 
 pub struct Opened {
-    pub backend: Box<dyn Backend>,
+    pub backend: Backend,
     pub profile_name: String,
     /// False for a profile such as `none`.
     pub asks_for_pmu: bool,
 }
 
-impl Target {
+impl BackendArgs {
     pub fn open(&self, default: Kind) -> Result<Opened> {
         let is_host = |name: &&PathBuf| name.as_os_str().eq_ignore_ascii_case("host");
         let profile = self.profile.as_ref().filter(|name| !is_host(name)).map(Profile::load).transpose()?;
@@ -86,9 +86,9 @@ impl Target {
         ensure!(!has_vmm || self.events.is_none(), "--events needs --backend kvm or model");
         let has_model_options = self.cpu.is_some() || self.fault.is_some() || self.noise.is_some();
         ensure!(kind == Kind::Model || !has_model_options, "--cpu, --fault and --noise need --backend model");
-        let backend: Box<dyn Backend> = match kind {
-            Kind::Kvm => self.with_events(kvm::open(profile.as_ref()).context(Broken)?)?,
-            Kind::Qemu if let Some(pmu) = power => Box::new(power::Qemu::new(pmu, &self.vmm_arguments)?),
+        let mut backend = match kind {
+            Kind::Kvm => kvm::open(profile.as_ref()).context(Broken)?,
+            Kind::Qemu if let Some(pmu) = power => power::open(pmu, &self.vmm_arguments)?,
             Kind::Qemu => self.open_qemu(profile.as_ref())?,
             Kind::Command => self.open_command(profile.as_ref())?,
             Kind::Model => {
@@ -106,9 +106,12 @@ impl Target {
                     profile_name.clone_from(&cpu.name);
                 }
                 let options = Options { fault, noise: self.noise, forced_emulation: true };
-                self.with_events(model::open(cpu.x86()?, profile.as_ref(), options))?
+                model::open(cpu.x86()?, profile.as_ref(), options)
             }
         };
+        if let Some(path) = &self.events {
+            backend.plan.add_events(path)?;
+        }
         let asks_for_pmu = profile.is_none_or(|profile| profile.x86().ok().is_none_or(Pmu::exists));
         Ok(Opened { backend, profile_name, asks_for_pmu })
     }
@@ -117,25 +120,18 @@ impl Target {
         Duration::from_secs(self.time_limit.unwrap_or(120))
     }
 
-    fn open_qemu(&self, profile: Option<&Profile>) -> Result<Box<dyn Backend>> {
+    fn open_qemu(&self, profile: Option<&Profile>) -> Result<Backend> {
         let accelerator = vmm::qemu_accelerator(&self.vmm_arguments)?;
-        let vmm = qemu::command_line(&self.vmm_arguments, self.time_limit());
-        Ok(Box::new(qemu::Qemu::open(vmm, accelerator.as_deref(), profile, &*interruption()?).context(Broken)?))
+        qemu::open(&self.vmm_arguments, accelerator, self.time_limit(), profile, &*interruption()?).context(Broken)
     }
 
-    fn open_command(&self, profile: Option<&Profile>) -> Result<Box<dyn Backend>> {
+    fn open_command(&self, profile: Option<&Profile>) -> Result<Backend> {
         ensure!(
             self.vmm_arguments.iter().skip(1).any(|word| word.to_str().is_some_and(|word| word.contains(IMAGE))),
             "--backend command needs `-- PROGRAM ARGS`, with {IMAGE} among the arguments for the file to boot"
         );
         let vmm = Vmm { words: self.vmm_arguments.clone(), time_limit: self.time_limit() };
-        let machine = vmm.survey(&*interruption()?).context(Broken)?;
-        Ok(Box::new(UnderVmm::new(vmm, machine, profile, self.pmu_mode)))
-    }
-
-    fn with_events(&self, mut backend: OnMachines) -> Result<Box<dyn Backend>> {
-        self.events.iter().try_for_each(|path| backend.plan.add_events(path))?;
-        Ok(Box::new(backend))
+        command::open(vmm, profile, self.pmu_mode, &*interruption()?).context(Broken)
     }
 
     /// `filters`, or where there are none and an event file was given, the filter for its events.
@@ -179,11 +175,6 @@ pub fn given<const N: usize>(options: [(&str, Option<String>); N]) -> Vec<String
     options.into_iter().filter_map(|(option, value)| Some([option.to_owned(), value?])).flatten().collect()
 }
 
-/// `filters`, or where there are none and no PMU is asked for, the case that proves that there is none.
-pub fn narrowed(filters: Vec<String>, asks_for_pmu: bool) -> Vec<String> {
-    if filters.is_empty() && !asks_for_pmu { vec!["disabled.no_pmu".to_owned()] } else { filters }
-}
-
 pub fn pmu_mode_parser() -> impl TypedValueParser<Value = PmuMode> {
     let named = |name: String| {
         PmuMode::ALL.into_iter().find(|mode| mode.name().eq_ignore_ascii_case(&name)).expect("clap checked the name")
@@ -191,41 +182,16 @@ pub fn pmu_mode_parser() -> impl TypedValueParser<Value = PmuMode> {
     PossibleValuesParser::new(PmuMode::ALL.map(PmuMode::name)).map(named)
 }
 
-pub fn tier_parser() -> impl TypedValueParser<Value = Tier> {
-    let named = |name: String| {
-        *Tier::ALL.iter().find(|tier| tier.name().eq_ignore_ascii_case(&name)).expect("clap checked the name")
-    };
-    PossibleValuesParser::new(Tier::ALL.iter().map(|tier| tier.name())).map(named)
-}
+/// Marks an error as the harness's or the host's, not the user's.
+#[derive(Debug, thiserror::Error)]
+#[error("the backend broke")]
+pub struct Broken;
 
-/// Takes a filter as people paste it: in any letter case, or with the `::` of a test's name.
-pub fn filter(text: &str) -> Result<String, std::convert::Infallible> {
-    Ok(text.trim().trim_end_matches('.').to_lowercase().replace("::", "."))
-}
-
-/// Refuses a filter that selects nothing, which is most likely a slip.
-pub fn check_filters(backend: &dyn Backend, choice: &Choice) -> Result<()> {
-    check_filters_by(|choice| backend.list(choice), choice)
-}
-
-/// Like [`check_filters`], with what `list` makes of a choice.
-pub fn check_filters_by(list: impl Fn(&Choice) -> Vec<(Title, String)>, choice: &Choice) -> Result<()> {
-    for filter in &choice.filters {
-        let selects_in = |tier| !list(&Choice::new([filter], tier)).is_empty();
-        // Every case has a variant in the quick tier, which is cheap to list.
-        match (selects_in(Tier::Quick), choice.tier) {
-            (false, _) => {
-                let groups: Vec<_> = Group::ALL.iter().map(|group| group.name()).collect();
-                bail!(
-                    "no case matches `{filter}` here. `pmucheck list` shows the cases; the groups are {}",
-                    groups.join(", ")
-                );
-            }
-            (true, Tier::Selftest) => {
-                ensure!(selects_in(Tier::Selftest), "the selftest tier has no case that matches `{filter}`")
-            }
-            (true, _) => {}
-        }
+/// A flag that Ctrl-C and SIGTERM set from now on, in place of ending the process.
+pub fn interruption() -> Result<Arc<AtomicBool>> {
+    let interrupted = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, Arc::clone(&interrupted)).context(Broken)?;
     }
-    Ok(())
+    Ok(interrupted)
 }

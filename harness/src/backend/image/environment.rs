@@ -7,7 +7,7 @@ use pmucheck_profiles::{Errata, Pmu};
 
 /// The facts that decide what the payloads look like. The last three are only ever true under KVM.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Setting {
+pub struct Environment {
     pub is_amd: bool,
     pub svm_enable: bool,
     pub has_hypervisor: bool,
@@ -15,10 +15,10 @@ pub struct Setting {
     pub ignores_absent_msrs: bool,
     pub forced_emulation: bool,
     /// Not all counters count at once, as when the host's watchdog holds one.
-    pub is_short: bool,
+    pub lacks_counters: bool,
 }
 
-impl Setting {
+impl Environment {
     pub(super) fn of(yes: impl Fn(MachineFact) -> bool) -> Self {
         let is_kvm = yes(MachineFact::Kvm);
         Self {
@@ -28,22 +28,22 @@ impl Setting {
             is_kvm,
             ignores_absent_msrs: is_kvm && yes(MachineFact::IgnoresAbsentMsrs),
             forced_emulation: is_kvm && yes(MachineFact::ForcedEmulation),
-            is_short: false,
+            lacks_counters: false,
         }
     }
 
     pub(super) fn all() -> impl Iterator<Item = Self> {
         let mut all = Vec::new();
         for answers in 0..1u32 << MachineFact::ALL.len() {
-            let setting = Self::of(|question| answers >> question as u32 & 1 == 1);
-            if !all.contains(&setting) {
-                all.push(setting);
+            let environment = Self::of(|fact| answers >> fact as u32 & 1 == 1);
+            if !all.contains(&environment) {
+                all.push(environment);
             }
         }
-        all.into_iter().flat_map(|setting| [setting, Self { is_short: true, ..setting }])
+        all.into_iter().flat_map(|environment| [environment, Self { lacks_counters: true, ..environment }])
     }
 
-    /// The answers that lead to this setting.
+    /// The answers that lead to this environment.
     pub(super) fn answers(self) -> impl Iterator<Item = (MachineFact, bool)> {
         let answers = [
             (MachineFact::Amd, self.is_amd),
@@ -74,7 +74,7 @@ impl Setting {
                 kvm_mode: pmu_mode.filter(|_| self.is_kvm),
                 forced_emulation: self.forced_emulation,
                 ignores_absent_msrs: self.ignores_absent_msrs,
-                at_once: if self.is_short {
+                at_once: if self.lacks_counters {
                     Capacity { general: all.general.div_ceil(2), fixed_bits: 0, ..all }
                 } else {
                     all

@@ -1,15 +1,17 @@
-//! From expectations and observations to a result, for any architecture and backend.
+//! The only judge: from a payload's expectations and what was observed to a result, on any architecture and backend.
 
 use std::collections::BTreeMap;
 
-use pmucheck_guest::{Bug, BugStatus, Expectation, Expectations, Observations, PmuMode, Shown};
-use pmucheck_profiles::{Field, Vendor};
+use pmucheck_cases::{Group, Payload, Target, Variant};
+use pmucheck_guest::x86::{Exception, protocol};
+use pmucheck_guest::{Bug, BugStatus, Ending, Expectation, Expectations, Observations, PmuMode, Run, SelfCheck, Shown};
+use pmucheck_profiles::{Field, Pmu, Vendor};
 
 use crate::result::{BasisFacts, BugFacts, CaseResult, FieldDifference, Miss, Status};
 
 /// What may be said about a miss that has the symptom of one of KVM's bugs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Recognition {
+enum Recognition {
     /// Nothing: the hypervisor is another.
     None,
     /// The bug is named, and the miss is a failure all the same.
@@ -18,57 +20,95 @@ pub enum Recognition {
     Kvm(Vendor, PmuMode),
 }
 
-impl CaseResult {
-    /// A result without checks, for the methods below to fill in.
-    pub fn new(id: String, needs_pmu: bool) -> Self {
-        let (configuration, counters) = (BTreeMap::new(), BTreeMap::new());
-        Self {
-            id,
-            status: Status::Error,
-            checks: 0,
-            needs_pmu,
-            reason: None,
-            misses: Vec::new(),
-            configuration,
-            cpuid: None,
-            counters,
+impl Recognition {
+    fn on(target: &Target) -> Self {
+        match target {
+            Target::X86(x86) if let Some(mode) = x86.platform.kvm_mode => Self::Kvm(x86.base.vendor, mode),
+            Target::X86(x86) if x86.platform.kvm_rules => Self::Named,
+            _ => Self::None,
         }
     }
+}
 
-    /// The result of a case that was skipped, broke, or ended before its checks.
-    pub fn cut_short(self, status: Status, reason: impl Into<String>) -> Self {
-        Self { status, reason: Some(reason.into()), ..self }
+/// The result of a variant that was skipped, broke, or ended before its checks.
+pub fn without_run(variant: &Variant, status: Status, reason: impl Into<String>) -> CaseResult {
+    CaseResult { reason: Some(reason.into()), ..blank(variant, status) }
+}
+
+fn blank(variant: &Variant, status: Status) -> CaseResult {
+    CaseResult {
+        id: variant.id(),
+        status,
+        checks: 0,
+        needs_pmu: variant.case.needs_pmu,
+        reason: None,
+        misses: Vec::new(),
+        configuration: variant.configuration().map(|(name, value)| (name.to_owned(), value)).collect(),
+        cpuid: None,
+        counters: BTreeMap::new(),
     }
+}
 
-    /// The result of a payload that ran to its end record.
-    pub fn judged(
-        mut self,
-        expectations: &Expectations,
-        observations: &Observations,
-        recognition: Recognition,
-    ) -> Self {
-        if expectations.list.is_empty() {
-            return self.cut_short(Status::Error, "the case checked nothing");
-        }
-        let has_grid = self.id.starts_with("events.");
-        let mut counters = BTreeMap::new();
-        self.status = Status::Pass;
-        for expectation in &expectations.list {
-            let miss = expectation.miss(observations).map(|seen| describe(expectation, seen, recognition));
-            let status = match &miss {
-                None => Status::Pass,
-                Some(Miss { bug: Some(BugFacts { known: true, .. }), .. }) => Status::Known,
-                Some(_) => Status::Fail,
-            };
-            if let Some(counter) = expectation.counter.filter(|_| has_grid) {
-                let worst = counters.entry(counter).or_insert(status);
-                *worst = status.max(*worst);
+pub fn judge(target: &Target, variant: &Variant, payload: &Payload, run: &Run) -> CaseResult {
+    let mut result = match &run.ending {
+        Ending::Finished(self_check) => {
+            let mut result = checked(variant, payload.expectations(), &run.observations, Recognition::on(target));
+            let counts = |SelfCheck { evaluated, misses }: &SelfCheck| (*evaluated, misses.len());
+            if self_check.as_ref().is_some_and(|guest| counts(guest) != (result.checks, result.misses.len())) {
+                result.status = Status::Error;
+                result.reason = Some("the guest's own verdicts disagree with its observations".to_owned());
             }
-            self.status = self.status.max(status);
-            self.misses.extend(miss);
+            result
         }
-        self.counters = counters.into_iter().map(|(counter, status)| (counter.to_string(), status)).collect();
-        Self { checks: expectations.list.len() as u32, ..self }
+        Ending::Exception { vector, address } => {
+            let instruction = match payload {
+                Payload::X86(payload) => payload.describe(*address),
+                Payload::Power(_) => format!("the instruction at {address:#x}"),
+            };
+            let exception = Exception::SHOWN.value((*vector).into());
+            without_run(variant, Status::Fail, format!("{instruction} must not fault, and raised exception {exception}"))
+        }
+        Ending::Crashed(how) => without_run(variant, Status::Fail, how),
+        Ending::TimedOut => without_run(variant, Status::Error, "the guest did not finish in time and was stopped"),
+    };
+    if let Target::X86(x86) = target
+        && result.status != Status::Pass
+    {
+        result.cpuid = Some(cpuid_as_read(&x86.base, &run.observations));
+    }
+    result
+}
+
+/// The result of a payload that ran to its end record.
+fn checked(variant: &Variant, expected: &Expectations, observations: &Observations, recognition: Recognition) -> CaseResult {
+    if expected.list.is_empty() {
+        return without_run(variant, Status::Error, "the case checked nothing");
+    }
+    let (mut result, mut counters) = (blank(variant, Status::Pass), BTreeMap::new());
+    for expectation in &expected.list {
+        let miss = expectation.miss(observations).map(|seen| describe(expectation, seen, recognition));
+        let status = match &miss {
+            None => Status::Pass,
+            Some(miss) if miss.is_known() => Status::Known,
+            Some(_) => Status::Fail,
+        };
+        if let (Some(counter), Group::Events) = (expectation.counter, variant.case.group) {
+            let worst = counters.entry(counter).or_insert(status);
+            *worst = status.max(*worst);
+        }
+        result.status = result.status.max(status);
+        result.misses.extend(miss);
+    }
+    result.counters = counters.into_iter().map(|(counter, status)| (counter.to_string(), status)).collect();
+    CaseResult { checks: expected.list.len() as u32, ..result }
+}
+
+fn cpuid_as_read(pmu: &Pmu, observations: &Observations) -> String {
+    let [first, second, third, fourth] = protocol::CPUID.map(|slot| observations.get(slot));
+    if pmu.is_intel() {
+        format!("0xa: eax={first:#010x} ebx={second:#x} ecx={third:#x} edx={fourth:#x}")
+    } else {
+        format!("0x80000001: ecx={first:#010x}; 0x80000022: eax={second:#x} ebx={third:#x} ecx={fourth:#x}")
     }
 }
 
@@ -97,7 +137,7 @@ fn describe(expectation: &Expectation, seen: u64, recognition: Recognition) -> M
         signature,
         fields: fields.into_iter().map(|field| difference(field, least, seen)).collect(),
         basis: BasisFacts { kind: basis.kind().to_owned(), citation: basis.citation().to_owned() },
-        source: None,
+        source: Some(expectation.source.to_string()),
         bug: bug.map(|bug| BugFacts {
             id: bug.id.to_owned(),
             summary: bug.summary.to_owned(),
@@ -134,6 +174,9 @@ mod tests {
     use rstest::rstest;
 
     use super::*;
+    use crate::plan::{Choice, Plan};
+    use pmucheck_cases::Tier;
+    use pmucheck_guest::x86::Platform;
 
     const OPEN: Bug =
         Bug { id: "open", summary: "", status: BugStatus::Open(Scope::INTEL.in_mode(PmuMode::PerfBased)) };
@@ -158,7 +201,9 @@ mod tests {
         observer.observe("a", Shown::Count).expect_eq(5, Basis::Kvm("")).bug(&OPEN, 6).bug(&FIXED, 7);
         observer.observe("b", Shown::Count).expect_eq(0, Basis::Kvm(""));
         let observations = Observations(vec![0, seen[0], seen[1]]);
-        let result = CaseResult::new("a.b.c".into(), true).judged(&observer.finish(), &observations, recognition);
+        let plan = Plan::x86(Platform::bare(Pmu::default()), None);
+        let variant = &plan.select(&Choice::everything(Tier::Quick))[0];
+        let result = checked(variant, &observer.finish(), &observations, recognition);
         assert_eq!((result.status, result.checks), (status, 2));
     }
 }

@@ -1,11 +1,11 @@
-//! Every format of branch records and of PEBS goes through its cases on the model, and is told from the others.
+//! Every format of LBR entries and of PEBS goes through its cases on the model, and is told from the others.
 
-use pmucheck_cases::x86::cases;
+use pmucheck::backend::model;
+use pmucheck::plan::Choice;
+use pmucheck::result::Status;
+use pmucheck::run::{Backend, Request};
 use pmucheck_cases::{Group, Tier};
-use pmucheck_guest::x86::Platform;
-use pmucheck_guest::x86::protocol::Ending;
-use pmucheck_machine::driver;
-use pmucheck_model::{Model, Options};
+use pmucheck_model::Options;
 use pmucheck_profiles::{Lbr, LegacyLbr, Pmu, Profile, Signature};
 use rstest::rstest;
 
@@ -13,7 +13,7 @@ fn built_in(name: &str) -> Pmu {
     Profile::load(name).unwrap().x86().unwrap().clone()
 }
 
-/// The legacy records of Intel's `model`, in `format`.
+/// The legacy LBRs of Intel's `model`, in `format`.
 fn legacy(model: u32, format: u8) -> Pmu {
     let (base, signature) = (built_in("skylake-sp"), Signature::new(6, model, 0));
     let capabilities = base.capabilities.map(|all| all.with_lbr_format(format));
@@ -38,18 +38,12 @@ struct Verdicts {
 /// Runs `group` on the CPU `real`, with cases that take it for `described`.
 fn run(group: Group, real: &Pmu, described: &Pmu, noise: Option<u64>) -> Verdicts {
     let options = Options { noise, ..Options::default() };
-    let mut model = Model::new(real, options);
-    let (offer, platform): (Pmu, Platform) = (model.platform().offer, Model::new(described, options).platform());
-    let mut verdicts = Verdicts::default();
-    for case in cases().filter(|case| case.title.group == group) {
-        for variant in case.variants(&platform.offer, Tier::Quick) {
-            let Ok(payload) = variant.payload(&variant.view(&platform.offer, &platform), &platform) else { continue };
-            let ending = driver::run(&mut model, &payload, &offer).unwrap().ending;
-            let passed = matches!(ending, Ending::Finished { misses, .. } if misses.is_empty());
-            if passed { &mut verdicts.passed } else { &mut verdicts.failed }.push(case.title.to_string());
-        }
-    }
-    verdicts
+    let backend = Backend { plan: model::open(described, None, options).plan, ..model::open(real, None, options) };
+    let results = backend.run("test", &Request::quiet(&Choice::new([group.name()], Tier::Quick))).unwrap().results;
+    let cases = |is_wanted: fn(Status) -> bool| {
+        results.iter().filter(|result| is_wanted(result.status)).map(|result| result.case().to_owned()).collect()
+    };
+    Verdicts { passed: cases(|status| status == Status::Pass), failed: cases(|status| status > Status::Pass) }
 }
 
 fn expect_sound(group: Group, cpu: &Pmu, must_run: &[&str]) {
@@ -72,7 +66,7 @@ fn expect_sound(group: Group, cpu: &Pmu, must_run: &[&str]) {
 #[case::format_7(legacy(0x86, 7), true)]
 #[case::architectural(built_in("all-events"), true)]
 #[case::architectural_without_options(architectural([0x84, 0, 0]), false)]
-fn each_kind_of_branch_records_passes(#[case] cpu: Pmu, #[case] has_flag: bool) {
+fn each_kind_of_lbr_passes(#[case] cpu: Pmu, #[case] has_flag: bool) {
     let always = ["lbr.sources_and_targets", "lbr.order_and_wrap", "lbr.mispredicted_addresses_are_clean"];
     let must_run: Vec<_> = always.into_iter().chain(has_flag.then_some("lbr.mispredict_flag")).collect();
     expect_sound(Group::Lbr, &cpu, &must_run);
@@ -96,7 +90,7 @@ fn each_format_of_pebs_passes(#[case] cpu: Pmu) {
 #[case::none_for_flag(legacy(0x1a, 2), legacy(0x1a, 3), "lbr.mispredict_flag")]
 #[case::flag_in_source_for_info(legacy(0x55, 4), legacy(0x55, 5), "lbr.mispredict_flag")]
 #[case::cycles_in_target_for_none(legacy(0x5c, 6), legacy(0x5c, 3), "lbr.sources_and_targets")]
-fn records_in_another_format_fail(#[case] real: Pmu, #[case] described: Pmu, #[case] case: &str) {
+fn entries_in_another_format_fail(#[case] real: Pmu, #[case] described: Pmu, #[case] case: &str) {
     let failed = run(Group::Lbr, &real, &described, None).failed;
     assert!(failed.iter().any(|it| it == case), "{failed:?}");
 }
@@ -104,9 +98,9 @@ fn records_in_another_format_fail(#[case] real: Pmu, #[case] described: Pmu, #[c
 #[test]
 fn knights_landing_fails_without_its_quirk() {
     let real = built_in("knights-landing");
-    let Some(Lbr::Legacy(records)) = real.lbr else { panic!("its records are legacy ones") };
+    let Some(Lbr::Legacy(lbr)) = real.lbr else { panic!("its LBRs are legacy ones") };
     let described =
-        Pmu { lbr: Some(Lbr::Legacy(LegacyLbr { mispredict_in_source: false, ..records })), ..real.clone() };
+        Pmu { lbr: Some(Lbr::Legacy(LegacyLbr { mispredict_in_source: false, ..lbr })), ..real.clone() };
     let failed = run(Group::Lbr, &real, &described, None).failed;
     assert!(failed.iter().any(|it| it == "lbr.mispredicted_addresses_are_clean"), "{failed:?}");
 }

@@ -1,0 +1,120 @@
+//! Which variants of which cases run, and with which payloads.
+
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use pmucheck_cases::x86::EventList;
+use pmucheck_cases::{Case, Payload, Target, Tier, Variant, cases, selects, x86};
+use pmucheck_guest::x86::Platform;
+use pmucheck_profiles::{EventFile, ExtendedLeaf, Pmu, Profile};
+
+use crate::result::{AskedAndOffered, Shard};
+
+/// What a user asked to run.
+#[derive(Clone, Debug)]
+pub struct Choice {
+    /// Ids, or prefixes of ids in whole parts. None selects everything.
+    pub filters: Vec<String>,
+    pub tier: Tier,
+    pub shard: Option<Shard>,
+}
+
+impl Choice {
+    pub fn new(filters: impl IntoIterator<Item = impl Into<String>>, tier: Tier) -> Self {
+        Self { filters: filters.into_iter().map(Into::into).collect(), tier, shard: None }
+    }
+
+    pub fn everything(tier: Tier) -> Self {
+        Self { filters: Vec::new(), tier, shard: None }
+    }
+
+    /// By a hash, so that hosts agree on a variant's shard whatever else they have.
+    fn is_in_shard(&self, variant: &Variant) -> bool {
+        self.shard.is_none_or(|Shard { index, count }| crc32fast::hash(variant.id().as_bytes()) % count == index - 1)
+    }
+}
+
+/// The cases on one backend with one profile.
+#[derive(Clone)]
+pub struct Plan {
+    pub target: Target,
+    /// Why no case at all can run.
+    pub obstacle: Option<String>,
+    /// Whether the backend can give each variant a CPUID of its own.
+    pub crafts_cpuid: bool,
+    pub profile_fields: Vec<AskedAndOffered>,
+    /// What no run of this plan can show, whatever it selects.
+    pub not_verified: Vec<String>,
+}
+
+impl Plan {
+    pub fn new(target: Target) -> Self {
+        Self { target, obstacle: None, crafts_cpuid: true, profile_fields: Vec::new(), not_verified: Vec::new() }
+    }
+
+    /// A guest gets as much of `profile` as `platform` offers. Without a profile, it gets the whole offer.
+    pub fn x86(platform: Platform, profile: Option<&Profile>) -> Self {
+        let offer = &platform.offer;
+        let asked = profile.map_or(Some(offer.clone()), |profile| profile.pmu_for(offer.vendor));
+        let base = asked.as_ref().unwrap_or(offer).within(offer);
+        let mut plan = Self::new(Target::X86(x86::Target { platform, base: base.clone(), events: None }));
+        let Some(asked) = asked else { return plan.blocked_by("needs a CPU of the profile's vendor") };
+        plan.profile_fields = asked.compare(&base).into_iter().map(Into::into).collect();
+        let withheld = asked.withheld(&base).join("; ");
+        if !withheld.is_empty() {
+            let how = "the boot image can check these on the CPU itself";
+            plan.not_verified.push(format!("what the backend withholds from this profile: {withheld} ({how})"));
+        }
+        plan
+    }
+
+    pub fn blocked_by(self, obstacle: &str) -> Self {
+        Self { obstacle: Some(obstacle.to_owned()), profile_fields: Vec::new(), ..self }
+    }
+
+    /// Adds a variant for each core event of the file or folder at `path`.
+    pub fn add_events(&mut self, path: &Path) -> Result<()> {
+        let Target::X86(target) = &mut self.target else { bail!("event files are for x86") };
+        // With the second unit mask, so that an event that needs it is reported as that and not as malformed.
+        let extended = target.base.is_intel().then(|| ExtendedLeaf { umask2: true, ..ExtendedLeaf::default() });
+        let events = EventList::new(EventFile::load(path, &Pmu { extended, ..target.platform.offer.clone() })?);
+        let left_out = events.not_verified(&target.base);
+        ensure!(events.has_core_event(), "{} has no core event to run, only {}", path.display(), left_out.join("; "));
+        target.events = Some(events);
+        self.not_verified.extend(left_out);
+        Ok(())
+    }
+
+    /// The tier that runs when `asked` is asked for. Without crafted CPUIDs, the larger tiers would only add skips.
+    pub fn tier(&self, asked: Tier) -> Tier {
+        if self.crafts_cpuid || asked == Tier::Selftest { asked } else { Tier::Quick }
+    }
+
+    /// The variants that `choice` selects, in the order of a report.
+    pub fn select(&self, choice: &Choice) -> Vec<Variant> {
+        cases().flat_map(|case| self.select_from(case, choice)).filter(|variant| choice.is_in_shard(variant)).collect()
+    }
+
+    fn select_from(&self, case: &'static Case, choice: &Choice) -> Vec<Variant> {
+        let (id, in_tier) = (case.to_string(), |tier| case.variants(&self.target, tier));
+        let is_whole = choice.filters.is_empty() || choice.filters.iter().any(|filter| selects(filter, &id));
+        let mut variants = if is_whole { in_tier(self.tier(choice.tier)) } else { Vec::new() };
+        // A full id works in any tier.
+        for typed in choice.filters.iter().filter_map(|filter| filter.strip_prefix(&id)?.strip_prefix('.')) {
+            let name = case.variant_name(typed);
+            let is_named = |variant: &Variant| variant.name() == name;
+            if !variants.iter().any(is_named) {
+                variants.extend(Tier::ALL.iter().find_map(|&tier| in_tier(tier).into_iter().find(is_named)));
+            }
+        }
+        variants
+    }
+
+    /// The payload of a variant, or the requirement that it does not meet.
+    pub fn payload(&self, variant: &Variant) -> Result<Payload, String> {
+        match &self.obstacle {
+            Some(obstacle) => Err(obstacle.clone()),
+            None => variant.payload(&self.target),
+        }
+    }
+}

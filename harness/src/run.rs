@@ -1,0 +1,248 @@
+//! The scheduler: it builds each payload once, has a backend run it, and hands what was observed to the judge.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread;
+use std::time::Instant;
+
+use anyhow::{Result, anyhow};
+use indexmap::IndexMap;
+use indicatif::ProgressBar;
+use pmucheck_cases::{Payload, Variant};
+use pmucheck_guest::Run;
+
+use crate::judge;
+use crate::kernel_log::KernelLog;
+use crate::plan::{Choice, Plan};
+use crate::result::{BackendKind, CaseResult, Host, ProfileFacts, Report, SCHEMA, Selection, Status};
+
+/// A place to run cases, set up for one profile. No backend falls back to another.
+pub struct Backend {
+    pub kind: BackendKind,
+    pub host: Host,
+    pub plan: Plan,
+    /// Whether the guests run on this host's KVM, whose warnings then fail the run.
+    pub watches_kernel_log: bool,
+    pub execution: Execution,
+}
+
+pub enum Execution {
+    /// Each payload runs by itself.
+    Separate(Box<dyn Runners>),
+    /// All payloads run in one boot of an image.
+    InOneBoot(Box<dyn Boot>),
+    /// The plan has an obstacle.
+    Impossible,
+}
+
+/// Gives each job a [`Runner`].
+pub trait Runners: Send + Sync {
+    /// How many jobs can run without disturbing each other.
+    fn most_jobs(&self) -> usize {
+        thread::available_parallelism().map_or(1, usize::from)
+    }
+
+    /// The runner for job number `job`. It is made, used and dropped on that job's thread.
+    fn start<'a>(&'a self, job: usize, plan: &'a Plan, interrupted: &'a AtomicBool) -> Result<Box<dyn Runner + 'a>>;
+}
+
+/// Payloads in, raw observations out.
+pub trait Runner {
+    /// The inner error says why this variant has no run. The outer one ends the whole run.
+    fn run(&mut self, variant: &Variant, payload: &Payload) -> Result<Result<Run, String>>;
+
+    /// Why a failure that has just been seen proves nothing, if there is such a reason.
+    fn disturbance(&mut self) -> Option<&'static str> {
+        None
+    }
+}
+
+/// Boots an image, and has [`schedule`] go over its log.
+pub trait Boot: Send + Sync {
+    fn run(&self, request: &Request) -> Result<Results>;
+
+    /// The plan of a variant that gets a boot of its own.
+    fn plan_of(&self, _variant: &Variant) -> Option<Plan> {
+        None
+    }
+}
+
+pub struct Request {
+    pub choice: Choice,
+    /// `None` leaves it to the backend.
+    pub jobs: Option<usize>,
+    /// Set by a signal. The run then returns what it has.
+    pub interrupted: Arc<AtomicBool>,
+    pub progress: ProgressBar,
+}
+
+impl Request {
+    /// With one job, and nobody watching.
+    pub fn quiet(choice: &Choice) -> Self {
+        Self { choice: choice.clone(), jobs: Some(1), interrupted: Arc::default(), progress: ProgressBar::hidden() }
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.interrupted.load(Ordering::Relaxed)
+    }
+}
+
+#[derive(Default)]
+pub struct Results {
+    pub list: Vec<CaseResult>,
+    /// By `group.case`.
+    pub claims: BTreeMap<String, String>,
+    pub not_verified: BTreeSet<String>,
+}
+
+impl Results {
+    /// The caller adds how the run went, and how to rerun it.
+    pub fn into_report(self, backend: BackendKind, host: Host, profile: ProfileFacts, choice: &Choice) -> Report {
+        let Choice { filters, tier, shard } = choice.clone();
+        Report {
+            schema: SCHEMA,
+            pmucheck: env!("CARGO_PKG_VERSION").to_owned(),
+            backend,
+            host,
+            profile,
+            selection: Selection { filters, tier: tier.name().to_owned(), shard, strict: false },
+            interrupted: false,
+            seconds: 0.0,
+            rerun: String::new(),
+            rerun_tail: String::new(),
+            not_verified: self.not_verified.into_iter().collect(),
+            kernel_warnings: Vec::new(),
+            claims: self.claims,
+            results: self.list,
+        }
+    }
+}
+
+impl Backend {
+    /// The payload of a variant, or the requirement that it does not meet.
+    pub fn payload(&self, variant: &Variant) -> Result<Payload, String> {
+        match &self.execution {
+            Execution::InOneBoot(boot) if let Some(plan) = boot.plan_of(variant) => plan.payload(variant),
+            _ => self.plan.payload(variant),
+        }
+    }
+
+    /// `None` where payloads cannot run one by one.
+    pub fn runners(&self) -> Option<&dyn Runners> {
+        if let Execution::Separate(runners) = &self.execution { Some(runners.as_ref()) } else { None }
+    }
+
+    /// An `Err` means that the backend broke in a way that is no one case's.
+    pub fn run(&self, profile_name: &str, request: &Request) -> Result<Report> {
+        let (started, log) = (Instant::now(), self.watches_kernel_log.then(KernelLog::from_now));
+        let mut results = match &self.execution {
+            Execution::InOneBoot(boot) => boot.run(request)?,
+            _ => schedule(&self.plan, self.runners(), request)?,
+        };
+        results.not_verified.extend(self.plan.not_verified.iter().cloned());
+        let kernel_warnings = log.map_or(Ok(Vec::new()), |log| log?.new_warnings()).unwrap_or_else(|error| {
+            results.not_verified.insert(format!("that the kernel logged no warning: {error:#}"));
+            Vec::new()
+        });
+        let profile = ProfileFacts { name: profile_name.to_owned(), fields: self.plan.profile_fields.clone() };
+        Ok(Report {
+            interrupted: request.is_interrupted(),
+            seconds: started.elapsed().as_secs_f64(),
+            kernel_warnings,
+            ..results.into_report(self.kind, self.host.clone(), profile, &request.choice)
+        })
+    }
+}
+
+/// A job's unit of work: variants that run the same payload, by their positions in the report.
+struct Chunk {
+    /// The first job to need it builds it, and it is dropped with the last chunk that has it.
+    payload: Arc<OnceLock<Result<Payload, String>>>,
+    positions: Vec<usize>,
+}
+
+fn chunks(plan: &Plan, variants: &[Variant]) -> Vec<Chunk> {
+    const MOST_VARIANTS: usize = 32;
+    let mut by_payload = IndexMap::<_, Vec<_>>::new();
+    for (position, variant) in variants.iter().enumerate() {
+        by_payload.entry(variant.payload_key(&plan.target)).or_default().push(position);
+    }
+    let mut chunks = Vec::new();
+    for positions in by_payload.values() {
+        let payload = Arc::default();
+        let chunk = |positions: &[usize]| Chunk { payload: Arc::clone(&payload), positions: positions.to_vec() };
+        chunks.extend(positions.chunks(MOST_VARIANTS).map(chunk));
+    }
+    chunks
+}
+
+/// Runs and judges what `request` selects from `plan`. Only a plan with an obstacle needs no `runners`.
+pub fn schedule(plan: &Plan, runners: Option<&dyn Runners>, request: &Request) -> Result<Results> {
+    let variants = plan.select(&request.choice);
+    request.progress.set_length(variants.len() as u64);
+    let chunks = chunks(plan, &variants);
+    let most_jobs = runners.map_or(1, Runners::most_jobs);
+    let jobs = request.jobs.unwrap_or(most_jobs).min(most_jobs).min(chunks.len());
+
+    let queue = Mutex::new(chunks.into_iter());
+    let next = || queue.lock().expect("no job panics with the queue locked").next();
+    let places: Vec<_> = variants.iter().map(|_| OnceLock::new()).collect();
+    let work = |job| -> Result<BTreeSet<String>> {
+        let (mut runner, mut not_verified) = (None, BTreeSet::new());
+        while let Some(Chunk { payload, positions }) = next()
+            && !request.is_interrupted()
+        {
+            let payload = payload.get_or_init(|| plan.payload(&variants[positions[0]]));
+            if let (Ok(_), None, Some(runners)) = (payload, &runner, runners) {
+                runner = Some(runners.start(job, plan, &request.interrupted)?);
+            }
+            for &position in &positions {
+                let variant = &variants[position];
+                let result = match (payload, &mut runner) {
+                    (Ok(payload), Some(runner)) => run_one(runner.as_mut(), plan, variant, payload)?,
+                    (Ok(_), None) => judge::without_run(variant, Status::Error, "the backend has no machine"),
+                    (Err(reason), _) => judge::without_run(variant, Status::Skip, reason),
+                };
+                // The signal may have cut this run short.
+                if request.is_interrupted() {
+                    break;
+                }
+                places[position].get_or_init(|| result);
+            }
+            not_verified.extend(payload.iter().flat_map(|payload| payload.expectations().not_verified.clone()));
+            request.progress.inc(positions.len() as u64);
+        }
+        Ok(not_verified)
+    };
+    let endings: Vec<_> = thread::scope(|scope| {
+        let workers: Vec<_> = (0..jobs).map(|job| scope.spawn(move || work(job))).collect();
+        workers.into_iter().map(|worker| worker.join().map_err(|_| anyhow!("a job panicked"))?).collect()
+    });
+
+    let mut results = Results::default();
+    for ending in endings {
+        match ending {
+            Err(_) if request.is_interrupted() => {}
+            ending => results.not_verified.extend(ending?),
+        }
+    }
+    results.list = places.into_iter().filter_map(OnceLock::into_inner).collect();
+    let cases = variants.chunk_by(|one, next| std::ptr::eq(one.case, next.case)).map(|variants| variants[0].case);
+    results.claims = cases.map(|case| (case.to_string(), case.claim.to_owned())).collect();
+    Ok(results)
+}
+
+/// Runs and judges one variant, whose payload is `payload`.
+pub fn run_one(runner: &mut dyn Runner, plan: &Plan, variant: &Variant, payload: &Payload) -> Result<CaseResult> {
+    let mut result = match runner.run(variant, payload)? {
+        Ok(run) => judge::judge(&plan.target, variant, payload, &run),
+        Err(reason) => judge::without_run(variant, Status::Error, reason),
+    };
+    if result.status == Status::Fail
+        && let Some(disturbance) = runner.disturbance()
+    {
+        (result.status, result.reason) = (Status::Error, Some(disturbance.to_owned()));
+    }
+    Ok(result)
+}
