@@ -1,78 +1,53 @@
-//! What the cases of all architectures share: groups, ids, claims and tiers.
+//! Groups, tiers and ids.
 
-use std::fmt;
+use strum::{EnumString, IntoStaticStr, VariantArray};
 
-macro_rules! named {
-    ($(#[$doc:meta])* $kind:ident { $($(#[$item_doc:meta])* $item:ident = $name:literal,)* }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub enum $kind { $($(#[$item_doc])* $item,)* }
-
-        impl $kind {
-            pub const ALL: &[Self] = &[$(Self::$item,)*];
-
-            pub const fn name(self) -> &'static str {
-                match self { $(Self::$item => $name,)* }
-            }
-        }
-    };
+/// The first part of an id, and the name of the folder or file that holds the case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, EnumString, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
+pub enum Group {
+    Events,
+    Enumeration,
+    Registers,
+    Rdpmc,
+    Rings,
+    Overflow,
+    Filter,
+    State,
+    Isolation,
+    Disabled,
+    Lbr,
+    Pebs,
+    Nested,
 }
 
-named! {
-    Group {
-        Events = "events",
-        Enumeration = "enumeration",
-        Registers = "registers",
-        Rdpmc = "rdpmc",
-        Rings = "rings",
-        Overflow = "overflow",
-        Filter = "filter",
-        State = "state",
-        Isolation = "isolation",
-        Disabled = "disabled",
-        Lbr = "lbr",
-        Pebs = "pebs",
-        Nested = "nested",
+impl Group {
+    pub const ALL: &[Self] = Self::VARIANTS;
+
+    pub fn name(self) -> &'static str {
+        self.into()
     }
 }
 
-named! {
-    /// How many CPUIDs the cases run on.
-    Tier {
-        /// Every case, on the profile as it is.
-        Quick = "quick",
-        /// The matrix and the checks of Linux's `pmu_counters_test`.
-        Selftest = "selftest",
-        /// Every case, over a spread of crafted CPUIDs.
-        Default = "default",
-        /// Also all EBX masks, counter counts and fixed-counter masks.
-        Exhaustive = "exhaustive",
-    }
+/// How many CPUIDs the cases run on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, EnumString, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
+pub enum Tier {
+    /// Every case, on the profile as it is.
+    Quick,
+    /// The matrix and the checks of Linux's `pmu_counters_test`.
+    Selftest,
+    /// Every case, over a spread of crafted CPUIDs.
+    Default,
+    /// Also all EBX masks, counter counts and fixed-counter masks.
+    Exhaustive,
 }
 
-/// Names a case. It is written `group.case`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Title {
-    pub group: Group,
-    pub name: &'static str,
-    function_path: &'static str,
-}
+impl Tier {
+    pub const ALL: &[Self] = Self::VARIANTS;
 
-impl Title {
-    /// `function_path` is the module path and name of the function whose doc comment is the claim.
-    pub const fn new(group: Group, name: &'static str, function_path: &'static str) -> Self {
-        Self { group, name, function_path }
-    }
-
-    pub fn claim(&self) -> &'static str {
-        const CLAIMS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/claims.rs"));
-        CLAIMS.iter().find(|(path, _)| *path == self.function_path).map_or("", |(_, claim)| claim)
-    }
-}
-
-impl fmt::Display for Title {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}.{}", self.group.name(), self.name)
+    pub fn name(self) -> &'static str {
+        self.into()
     }
 }
 

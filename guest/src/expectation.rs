@@ -1,5 +1,6 @@
 //! The one thing that a payload asserts, on any architecture: a masked range over a value or a difference.
 
+use std::fmt;
 use std::ops::RangeInclusive;
 
 use pmucheck_profiles::{Counter, Layout};
@@ -29,6 +30,33 @@ impl Basis {
     pub fn citation(self) -> &'static str {
         let (Self::Architecture(text) | Self::Kvm(text) | Self::Heuristic(text)) = self;
         text
+    }
+}
+
+/// A line of the cases' source.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Source {
+    /// The path within the crate, from `src` on.
+    pub file: &'static str,
+    pub line: u32,
+}
+
+impl Source {
+    /// `path` is the compiler's. What stands before `src` depends on where the crate was built, and is dropped.
+    pub fn new(path: &'static str, line: u32) -> Self {
+        Self { file: path.rfind("/src/").map_or(path, |slash| &path[slash + 1..]), line }
+    }
+
+    #[track_caller]
+    pub(crate) fn of_caller() -> Self {
+        let caller = std::panic::Location::caller();
+        Self::new(caller.file(), caller.line())
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "cases/{}:{}", self.file, self.line)
     }
 }
 
@@ -109,6 +137,7 @@ pub struct Expectation {
     pub shown: Shown,
     pub counter: Option<Counter>,
     pub symptoms: Vec<Symptom>,
+    pub source: Source,
 }
 
 impl Expectation {

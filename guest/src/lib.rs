@@ -5,8 +5,10 @@ pub mod elf;
 mod expectation;
 mod observer;
 pub mod power;
+mod run;
 pub mod x86;
 
 pub use bug::{Bug, BugStatus, PmuMode, Scope};
-pub use expectation::{Basis, Expectation, Observations, Reading, Shown, Slot, Symptom};
+pub use expectation::{Basis, Expectation, Observations, Reading, Shown, Slot, Source, Symptom};
 pub use observer::{Check, Expectations, Observer, Value};
+pub use run::{Ending, Run, SelfCheck};

@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use pmucheck_profiles::Counter;
 
-use crate::{Basis, Bug, Expectation, Reading, Shown, Slot, Symptom};
+use crate::{Basis, Bug, Expectation, Reading, Shown, Slot, Source, Symptom};
 
 /// All that a case expects of one run.
 #[derive(Clone, Debug, Default)]
@@ -122,15 +122,18 @@ impl Value {
         Self { reading, name: format!("the rise in {}", self.name), shown: Shown::Count, ..self.clone() }
     }
 
+    #[track_caller]
     pub fn expect_eq(&self, wanted: u64, basis: Basis) -> Check {
         self.expect_within(wanted..=wanted, basis)
     }
 
     /// Expects a count of at least `least`. Absurd counts, such as a negative difference, miss too.
+    #[track_caller]
     pub fn expect_at_least(&self, least: u64, basis: Basis) -> Check {
         self.expect_within(least..=largest_count(self.reading.mask), basis)
     }
 
+    #[track_caller]
     pub fn expect_within(&self, wanted: RangeInclusive<u64>, basis: Basis) -> Check {
         assert!(!wanted.is_empty(), "nothing can meet {wanted:?}");
         let mut draft = self.observer.0.borrow_mut();
@@ -143,7 +146,17 @@ impl Value {
         };
         let Self { reading, shown, counter, .. } = *self;
         let expectations = &mut draft.expectations.list;
-        expectations.push(Expectation { subject, reading, wanted, basis, shown, counter, symptoms: Vec::new() });
+        let source = Source::of_caller();
+        expectations.push(Expectation {
+            subject,
+            reading,
+            wanted,
+            basis,
+            shown,
+            counter,
+            symptoms: Vec::new(),
+            source,
+        });
         Check { observer: self.observer.clone(), index: Some(expectations.len() - 1) }
     }
 }

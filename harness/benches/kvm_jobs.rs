@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use pmucheck::backend::kvm;
 use pmucheck::plan::Choice;
 use pmucheck::result::Status;
-use pmucheck_cases::Tier;
 use pmucheck::run::run_one;
+use pmucheck_cases::Tier;
 use pmucheck_profiles::Profile;
 
 const VCPUS: u32 = 1_000;

@@ -66,7 +66,11 @@ pub fn judge(target: &Target, variant: &Variant, payload: &Payload, run: &Run) -
                 Payload::Power(_) => format!("the instruction at {address:#x}"),
             };
             let exception = Exception::SHOWN.value((*vector).into());
-            without_run(variant, Status::Fail, format!("{instruction} must not fault, and raised exception {exception}"))
+            without_run(
+                variant,
+                Status::Fail,
+                format!("{instruction} must not fault, and raised exception {exception}"),
+            )
         }
         Ending::Crashed(how) => without_run(variant, Status::Fail, how),
         Ending::TimedOut => without_run(variant, Status::Error, "the guest did not finish in time and was stopped"),
@@ -80,7 +84,12 @@ pub fn judge(target: &Target, variant: &Variant, payload: &Payload, run: &Run) -
 }
 
 /// The result of a payload that ran to its end record.
-fn checked(variant: &Variant, expected: &Expectations, observations: &Observations, recognition: Recognition) -> CaseResult {
+fn checked(
+    variant: &Variant,
+    expected: &Expectations,
+    observations: &Observations,
+    recognition: Recognition,
+) -> CaseResult {
     if expected.list.is_empty() {
         return without_run(variant, Status::Error, "the case checked nothing");
     }
@@ -170,13 +179,13 @@ pub fn standing(bug: &Bug) -> String {
 
 #[cfg(test)]
 mod tests {
+    use pmucheck_cases::Tier;
+    use pmucheck_guest::x86::Platform;
     use pmucheck_guest::{Basis, Observer, Scope};
     use rstest::rstest;
 
     use super::*;
     use crate::plan::{Choice, Plan};
-    use pmucheck_cases::Tier;
-    use pmucheck_guest::x86::Platform;
 
     const OPEN: Bug =
         Bug { id: "open", summary: "", status: BugStatus::Open(Scope::INTEL.in_mode(PmuMode::PerfBased)) };

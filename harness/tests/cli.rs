@@ -92,7 +92,8 @@ fn a_variant_gives_the_same_result_alone_in_a_batch_and_in_a_shard() {
 #[test]
 fn a_list_fits_the_window() {
     for arguments in [&["list"][..], &["list", "--faults"]] {
-        let output = Command::new(env!("CARGO_BIN_EXE_pmucheck")).args(arguments).env("COLUMNS", "80").output().unwrap();
+        let output =
+            Command::new(env!("CARGO_BIN_EXE_pmucheck")).args(arguments).env("COLUMNS", "80").output().unwrap();
         let text = String::from_utf8(output.stdout).unwrap();
         assert!(text.lines().count() > 200 && text.lines().all(|line| line.chars().count() <= 80), "{text}");
     }
@@ -101,7 +102,10 @@ fn a_list_fits_the_window() {
 #[test]
 fn a_miss_and_its_explanation_name_the_line_of_the_expectation() {
     let id = "registers.legacy_write_sign_extends.base";
-    let source = results(&format!("{id} --fault legacy-write-full-width"))[0]["misses"][0]["source"].as_str().unwrap().to_owned();
+    let source = results(&format!("{id} --fault legacy-write-full-width"))[0]["misses"][0]["source"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     let (file, line) = source.split_once(':').unwrap();
     let text = std::fs::read_to_string(format!("{}/../{file}", env!("CARGO_MANIFEST_DIR"))).unwrap();
     assert!(text.lines().nth(line.parse::<usize>().unwrap() - 1).unwrap().contains("expect"), "{source}");

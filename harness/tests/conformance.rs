@@ -8,15 +8,13 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use libtest_mimic::{Arguments, Failed, Trial};
-use pmucheck::run::Backend;
 use pmucheck::backend::{kvm, model};
-use pmucheck::plan::Choice;
 use pmucheck::format::Format;
 use pmucheck::gate::{Baseline, Exit, Setup, Verdict};
+use pmucheck::plan::Choice;
 use pmucheck::result::BackendKind;
-use pmucheck::run::Request;
-use pmucheck_cases::Tier;
-use pmucheck_cases::{Case, Group, Target, cases};
+use pmucheck::run::{Backend, Request};
+use pmucheck_cases::{Case, Group, Target, Tier, cases};
 use pmucheck_profiles::Profile;
 
 /// Each vendor's fullest PMU, and parts with the legacy LBRs and PEBS. On the latter only the groups for those run.
@@ -66,7 +64,8 @@ fn open_kvm() -> Result<Place> {
     let path = std::env::var_os("PMUCHECK_BASELINE").filter(|path| !path.is_empty()).map(from_workspace);
     let (backend, baseline) = (kvm::open(None)?, path.as_deref().map(Baseline::load).transpose()?);
     let is_required = std::env::var_os("PMUCHECK_REQUIRE_KVM").is_some_and(|value| !value.is_empty() && value != "0");
-    let lacks_required_pmu = is_required && matches!(&backend.plan.target, Target::X86(x86) if x86.platform.at_once.general == 0);
+    let lacks_required_pmu =
+        is_required && matches!(&backend.plan.target, Target::X86(x86) if x86.platform.at_once.general == 0);
     Ok(Place { backend, profile: "host", baseline, lacks_required_pmu })
 }
 
@@ -83,8 +82,10 @@ fn trials(is_wanted: impl Fn(&str) -> bool) -> Result<Vec<Trial>> {
         let wanted: Vec<_> = named.filter(|(name, _)| is_wanted(name)).collect();
         if !wanted.is_empty() {
             let place = Arc::new(open()?);
-            let has_variants = |case: &&'static Case| !case.variants(&place.backend.plan.target, Tier::Quick).is_empty();
-            let made = wanted.into_iter().filter(|(_, case)| has_variants(case)).map(|(name, case)| place.trial(name, case));
+            let has_variants =
+                |case: &&'static Case| !case.variants(&place.backend.plan.target, Tier::Quick).is_empty();
+            let made =
+                wanted.into_iter().filter(|(_, case)| has_variants(case)).map(|(name, case)| place.trial(name, case));
             // A case for another CPU is no test of this model.
             trials.extend(made.filter(|trial| place.backend.kind == BackendKind::Kvm || !trial.has_ignored_flag()));
         }

@@ -2,10 +2,10 @@
 
 use std::sync::atomic::AtomicBool;
 
-use pmucheck::run::{Backend, run_one};
 use pmucheck::backend::{kvm, model};
 use pmucheck::plan::Choice;
 use pmucheck::result::{CaseResult, Status};
+use pmucheck::run::{Backend, run_one};
 use pmucheck_cases::{Payload, Target, Tier};
 use pmucheck_guest::Basis;
 use pmucheck_guest::x86::{Guest, Platform};

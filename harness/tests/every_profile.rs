@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use pmucheck::backend::{model};
+use pmucheck::backend::model;
 use pmucheck::plan::Choice;
 use pmucheck::result::Status;
 use pmucheck::run::Request;

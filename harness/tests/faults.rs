@@ -62,11 +62,10 @@ impl Search {
                 };
                 for variant in chosen {
                     let result = suite.run(&mut faulty, variant);
- if result.status == Status::Fail
-                        && *self
-                            .passes
-                            .entry((fault.profile, noise, result.id.clone()))
-                            .or_insert_with(|| suite.run(&mut start(&suite.model(sound)), variant).status == Status::Pass)
+                    if result.status == Status::Fail
+                        && *self.passes.entry((fault.profile, noise, result.id.clone())).or_insert_with(|| {
+                            suite.run(&mut start(&suite.model(sound)), variant).status == Status::Pass
+                        })
                     {
                         println!("{} fails {}: {}", fault.name, result.id, cause(&result));
                         self.catches.insert((fault.name.to_owned(), result.id.clone()));
@@ -142,7 +141,11 @@ fn every_fault_is_caught_and_every_case_catches_one() {
 fn a_case_that_the_model_cannot_run_cites_a_failing_run() {
     let mut search = Search::default();
     let unproven = x86_cases().into_iter().filter(|case| case.failing_run.is_none() && !search.can_run(case));
-    assert_eq!(unproven.map(|case| case.to_string()).collect::<Vec<_>>(), [""; 0], "no CPU of the model can run these: add `seen_to_fail`");
+    assert_eq!(
+        unproven.map(|case| case.to_string()).collect::<Vec<_>>(),
+        [""; 0],
+        "no CPU of the model can run these: add `seen_to_fail`"
+    );
 }
 
 #[test]

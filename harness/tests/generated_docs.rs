@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use pmucheck::backend::model;
-use pmucheck::plan::Plan;
-use pmucheck::plan::Choice;
+use pmucheck::plan::{Choice, Plan};
 use pmucheck_cases::{Case, Group, Target, Tier, cases, power, selects};
 use pmucheck_profiles::Profile;
 
@@ -52,9 +51,14 @@ fn page() -> Result<String, std::fmt::Error> {
         for (case, basis) in rows(Some(group), &plans) {
             let id = case.to_string();
             let fault = faults.lines().filter_map(|line| line.split_once(' ')).find(|(_, caught)| selects(&id, caught));
-            let failure = fault.map_or(case.failing_run.unwrap_or_default().to_owned(), |(name, _)| format!("`{name}`"));
+            let failure =
+                fault.map_or(case.failing_run.unwrap_or_default().to_owned(), |(name, _)| format!("`{name}`"));
             let mark = if not_on_kvm.lines().any(|line| line == id) { " †" } else { "" };
-            writeln!(page, "| [`{}`](../{}){mark} | {} | {basis} | {failure} |", case.name, case.source.file, case.claim)?;
+            writeln!(
+                page,
+                "| [`{}`](../{}){mark} | {} | {basis} | {failure} |",
+                case.name, case.source.file, case.claim
+            )?;
         }
     }
     writeln!(page, "\n## POWER\n\n[power.md](power.md) says where these run and how each was seen to fail.\n")?;

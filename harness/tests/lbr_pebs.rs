@@ -99,8 +99,7 @@ fn entries_in_another_format_fail(#[case] real: Pmu, #[case] described: Pmu, #[c
 fn knights_landing_fails_without_its_quirk() {
     let real = built_in("knights-landing");
     let Some(Lbr::Legacy(lbr)) = real.lbr else { panic!("its LBRs are legacy ones") };
-    let described =
-        Pmu { lbr: Some(Lbr::Legacy(LegacyLbr { mispredict_in_source: false, ..lbr })), ..real.clone() };
+    let described = Pmu { lbr: Some(Lbr::Legacy(LegacyLbr { mispredict_in_source: false, ..lbr })), ..real.clone() };
     let failed = run(Group::Lbr, &real, &described, None).failed;
     assert!(failed.iter().any(|it| it == "lbr.mispredicted_addresses_are_clean"), "{failed:?}");
 }

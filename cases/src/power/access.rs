@@ -6,17 +6,8 @@ use pmucheck_guest::power::{Guest, Outcome, State};
 use pmucheck_guest::{Basis, Shown};
 use pmucheck_profiles::power::{Freeze, Isa, Mmcr0, Mmcr1, Mmcr2, Mmcra, Pmc, Pmu, Spr};
 
+use super::definition::{Definition, Variants, case};
 use super::measure::{COUNTERS, FROZEN, MMCR0, MMCR2, expect_fields};
-use super::{Case, Variants};
-
-pub const CASES: &[Case] = &[
-    case!(Registers, counters_hold_every_bit),
-    case!(State, registers_survive_exits),
-    case!(Rdpmc, reads_each_counter),
-    case!(Rdpmc, reads_group_b),
-    case!(Rdpmc, problem_state_access, variants),
-    case!(Rdpmc, hidden_bits, variants),
-];
 
 const PMCC: Basis = Basis::Architecture("Power ISA Book III, Monitor Mode Control Register 0: PMCC");
 const PMCCEXT: Basis = Basis::Architecture("Power ISA 3.1 Book III, Monitor Mode Control Register 0: PMCCEXT");
@@ -49,6 +40,7 @@ fn expect_all(g: &mut Guest, values: &[(Spr, u64)]) {
 }
 
 /// Each counter holds the low 32 bits of what was written to it.
+#[case(group = "registers")]
 fn counters_hold_every_bit(_: &Pmu, g: &mut Guest) {
     write_all(g, &counter_values());
     expect_all(g, &counter_values());
@@ -62,6 +54,7 @@ fn counters_hold_every_bit(_: &Pmu, g: &mut Guest) {
 }
 
 /// The registers keep their values across a hypercall, during which KVM gives the PMU to the host.
+#[case(group = "state")]
 fn registers_survive_exits(_: &Pmu, g: &mut Guest) {
     let mmcr2 = Mmcr2::new().with_pmc3_freeze(Freeze::new().with_problem(true).with_privileged(true));
     let controls = vec![(Spr::MMCR2, mmcr2.into()), (Spr::MMCRA, Mmcra::new().with_ifm(1).with_sdar_mode(2).into())];
@@ -82,11 +75,13 @@ fn expect_in_problem_state(g: &mut Guest, values: &[(Spr, u64)]) {
 }
 
 /// Problem state reads each counter as privileged state wrote it.
+#[case(group = "rdpmc")]
 fn reads_each_counter(_: &Pmu, g: &mut Guest) {
     expect_in_problem_state(g, &counter_values());
 }
 
 /// Problem state reads MMCR1 and the sample registers as privileged state wrote them.
+#[case(group = "rdpmc")]
 fn reads_group_b(_: &Pmu, g: &mut Guest) {
     expect_in_problem_state(g, &group_b_values());
 }
@@ -119,6 +114,7 @@ fn group_a_rule(pmcc: u8, spr: Spr) -> [Outcome; 2] {
 }
 
 /// PMCC and PMCCEXT decide which registers problem state may read and write.
+#[case(group = "rdpmc")]
 fn problem_state_access() -> Variants {
     vec![
         ("counters", counters),
@@ -163,6 +159,7 @@ fn pmccext(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Problem state sees and changes only FC, PMAE and PMAO in MMCR0, and only its own freeze bits in MMCR2.
+#[case(group = "rdpmc")]
 fn hidden_bits() -> Variants {
     vec![("mmcr0", hidden_bits_of_mmcr0), ("mmcr2", hidden_bits_of_mmcr2)]
 }

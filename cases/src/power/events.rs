@@ -7,19 +7,8 @@ use pmucheck_guest::power::instruction::*;
 use pmucheck_guest::power::{Guest, SCRATCH_MEMORY};
 use pmucheck_profiles::power::{Code, Pmc, Pmu};
 
+use super::definition::{Definition, Variants, case};
 use super::measure::{COUNTERS, PASSES, contrast, load, passes, program, program_instructions};
-use super::{Case, Variants};
-
-pub const CASES: &[Case] = &[
-    case!(Events, core_cycles, variants),
-    case!(Events, instructions, variants),
-    case!(Events, branches),
-    case!(Events, branch_misses),
-    case!(Events, cache_references),
-    case!(Events, cache_misses),
-    case!(Events, frontend_stalls),
-    case!(Events, backend_stalls),
-];
 
 const EXACT_EVENT: Basis = Basis::Heuristic("IBM's event list defines this as a count of completed instructions");
 const A_CYCLE_A_PASS: Basis = Basis::Heuristic("each pass depends on the last, so it takes at least a cycle");
@@ -43,6 +32,7 @@ fn a_loop(g: &mut Guest, heavy: bool) {
 }
 
 /// Each completed instruction counts exactly once, on PMC5 and on the programmable counters.
+#[case]
 fn instructions() -> Variants {
     vec![
         ("pmc5", instructions_on_pmc5),
@@ -90,6 +80,7 @@ fn instructions_before_a_system_call(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Cycles advance on PMC6 and on the programmable counters, and by more for slow instructions.
+#[case]
 fn core_cycles() -> Variants {
     vec![
         ("pmc6", cycles_on_pmc6),
@@ -156,6 +147,7 @@ fn expect_generic(
 }
 
 /// The generic branch event counts the branches of a loop, and not its other instructions.
+#[case]
 fn branches(pmu: &Pmu, g: &mut Guest) {
     let workload = |g: &mut Guest, heavy| g.repeat(passes(heavy), |g| g.asm(&[NOP, NOP, NOP]));
     // POWER10's event counts branches as they finish, so it also sees the few past the loop's mispredicted end.
@@ -164,11 +156,13 @@ fn branches(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Random branches mispredict more often than steady ones.
+#[case]
 fn branch_misses(pmu: &Pmu, g: &mut Guest) {
     expect_generic(pmu, g, "branch-misses", random_or_steady_branches, |_| N / 8..=2 * N, COIN_TOSS);
 }
 
 /// References to the L1 data cache rise with the number of loads.
+#[case]
 fn cache_references(pmu: &Pmu, g: &mut Guest) {
     let workload = |g: &mut Guest, loads| {
         g.load(R20, SCRATCH_MEMORY);
@@ -178,6 +172,7 @@ fn cache_references(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Misses in the L1 data cache rise when the loaded line is flushed.
+#[case]
 fn cache_misses(pmu: &Pmu, g: &mut Guest) {
     let workload = |g: &mut Guest, flushed| {
         g.load(R20, SCRATCH_MEMORY);
@@ -187,11 +182,13 @@ fn cache_misses(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// The front end stalls for more cycles among random branches than among steady ones.
+#[case]
 fn frontend_stalls(pmu: &Pmu, g: &mut Guest) {
     expect_generic(pmu, g, "stalled-cycles-frontend", random_or_steady_branches, |_| N / 8..=200 * N, COIN_TOSS);
 }
 
 /// The back end stalls for more cycles in a chain of divisions than in one of additions.
+#[case]
 fn backend_stalls(pmu: &Pmu, g: &mut Guest) {
     expect_generic(pmu, g, "stalled-cycles-backend", divisions_or_additions, |_| N..=200 * N, SLOW_DIVISION);
 }

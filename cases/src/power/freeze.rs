@@ -4,17 +4,8 @@ use pmucheck_guest::Basis;
 use pmucheck_guest::power::{Guest, State};
 use pmucheck_profiles::power::{Freeze, Mmcr0, Mmcr2, Pmc, Pmu, Spr};
 
+use super::definition::{Definition, Variants, case};
 use super::measure::{FROZEN, MMCR0, MMCR2, PASSES, RUNNING, contrast, program_instructions, spin, zero_counters};
-use super::{Case, Variants};
-
-pub const CASES: &[Case] = &[
-    case!(Registers, freeze, variants),
-    case!(Registers, freeze_by_mark, variants),
-    case!(Registers, freeze_by_run_latch, variants),
-    case!(Rings, os_only, variants),
-    case!(Rings, user_only, variants),
-    case!(Isolation, counts_hold_across_exits),
-];
 
 const NONE: &[Pmc] = &[];
 const PMC5_AND_PMC6: &[Pmc] = &[Pmc::INSTRUCTIONS, Pmc::CYCLES];
@@ -56,6 +47,7 @@ fn always(pmu: &Pmu, g: &mut Guest, bit: &str, control: Mmcr0, frozen: &[Pmc]) {
 }
 
 /// FC, FC14 and FC56 each stop their own counters and no others: off, on, and off again.
+#[case(group = "registers")]
 fn freeze() -> Variants {
     vec![("fc", fc), ("fc14", fc14), ("fc56", fc56)]
 }
@@ -80,6 +72,7 @@ fn by_state(pmu: &Pmu, g: &mut Guest, setting: &str, control: Mmcr0, frozen: &[P
 }
 
 /// A counter that is frozen in privileged state counts in problem state alone.
+#[case(group = "rings")]
 fn user_only() -> Variants {
     vec![("fcs", fcs), ("mmcr2", mmcr2_privileged)]
 }
@@ -89,6 +82,7 @@ fn fcs(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A counter that is frozen in problem state counts in privileged state alone.
+#[case(group = "rings")]
 fn os_only() -> Variants {
     vec![("fcp", fcp), ("fcpc", fcpc), ("mmcr2", mmcr2_problem)]
 }
@@ -103,6 +97,7 @@ fn fcpc(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A counter that is frozen for one value of the MSR's mark bit counts only under the other.
+#[case(group = "registers")]
 fn freeze_by_mark() -> Variants {
     vec![("mmcr0", mark), ("mmcr2", mmcr2_mark)]
 }
@@ -113,6 +108,7 @@ fn mark(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A counter stops while the run latch is clear only if CC56RUN, FC14WAIT or its bit in MMCR2 says so.
+#[case(group = "registers")]
 fn freeze_by_run_latch() -> Variants {
     vec![("mmcr0", run_latch), ("mmcr2", mmcr2_run_latch)]
 }
@@ -153,6 +149,7 @@ fn mmcr2_run_latch(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Under FCH, counts across hypercalls hold the guest's own instructions and none of the host's.
+#[case(group = "isolation")]
 fn counts_hold_across_exits(pmu: &Pmu, g: &mut Guest) {
     const CALLS: u32 = 20;
     program_instructions(pmu, g);

@@ -7,15 +7,8 @@ use pmucheck_guest::power::{Guest, Outcome, State};
 use pmucheck_guest::{Basis, Value};
 use pmucheck_profiles::power::{BranchFilter, Isa, Mmcr0, Mmcra, Pmu, Spr};
 
+use super::definition::{Definition, Variants, case};
 use super::measure::{FROZEN, MMCR0, RUNNING};
-use super::{Case, Variants};
-
-pub const CASES: &[Case] = &[
-    case!(Lbr, branch_filter, variants),
-    case!(Lbr, order_and_wrap),
-    case!(Lbr, only_while_enabled),
-    case!(Lbr, problem_state_access),
-];
 
 const HISTORY: Basis = Basis::Architecture("Power ISA Books II and III, Branch History Rolling Buffer");
 const FILTER: Basis = Basis::Architecture("Power ISA Book III, Monitor Mode Control Register A: IFM");
@@ -119,6 +112,7 @@ fn expect_filter(pmu: &Pmu, g: &mut Guest, filter: BranchFilter, kept: &[Branch]
 }
 
 /// The branch history holds the addresses of the branches that its filter keeps, and of no others.
+#[case(group = "lbr")]
 fn branch_filter() -> Variants {
     vec![("any", any), ("calls", calls), ("indirect", indirect), ("conditional", conditional)]
 }
@@ -148,6 +142,7 @@ fn indirect(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// The branch history rolls over with the newest entry first, and `clrbhrb` empties it.
+#[case(group = "lbr")]
 fn order_and_wrap(pmu: &Pmu, g: &mut Guest) {
     require(pmu, g, BranchFilter::Any);
     let depth = pmu.branch_history_entries;
@@ -163,6 +158,7 @@ fn order_and_wrap(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// No branch is recorded without PMAE or under FCP, nor from ISA 3.1 under BHRBRD or in privileged state.
+#[case(group = "lbr")]
 fn only_while_enabled(pmu: &Pmu, g: &mut Guest) {
     require(pmu, g, BranchFilter::Any);
     g.context("with PMAE set");
@@ -184,6 +180,7 @@ fn only_while_enabled(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// BHRBA decides whether problem state may read and clear the branch history.
+#[case(group = "lbr")]
 fn problem_state_access(pmu: &Pmu, g: &mut Guest) {
     require(pmu, g, BranchFilter::Any);
     for (allowed, outcome) in [(false, Outcome::BranchHistoryUnavailable), (true, Outcome::Completed)] {

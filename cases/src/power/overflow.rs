@@ -5,23 +5,11 @@ use pmucheck_guest::power::{Guest, Interrupt, State};
 use pmucheck_guest::{Basis, Value};
 use pmucheck_profiles::power::{Code, Isa, Mmcr0, Pmc, Pmu, Spr};
 
+use super::definition::{Definition, Variants, case};
 use super::freeze::expect_frozen;
 use super::measure::{
     COUNTERS, FROZEN, MMCR0, MMCR1, PASSES, RUNNING, expect_fields, program, program_instructions, spin, zero_counters,
 };
-use super::{Case, Variants};
-
-pub const CASES: &[Case] = &[
-    case!(Overflow, alert, variants),
-    case!(Overflow, interrupt_bit_decides),
-    case!(Overflow, one_vectored_interrupt),
-    case!(Overflow, interrupt_waits_for_interrupt_flag),
-    case!(Overflow, freeze_on_condition, variants),
-    case!(Overflow, wraps_at_32_bits),
-    case!(Overflow, trigger),
-    case!(Overflow, registers_in_the_handler),
-    case!(Overflow, sampled_address),
-];
 
 const INTERRUPT: Basis = Basis::Architecture("Power ISA Book III, Performance Monitor Interrupt");
 const SAMPLE: Basis = Basis::Architecture("Power ISA Book III, Sampled Instruction Address Register");
@@ -56,6 +44,7 @@ fn interrupts_when_enabled(g: &mut Guest) -> Value {
 }
 
 /// A counter that turns negative turns PMAE into PMAO, if its condition is enabled and it is part of the PMU.
+#[case]
 fn alert() -> Variants {
     vec![
         ("each_counter", alert_of_each_counter),
@@ -87,6 +76,7 @@ fn condition_enables(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A counter that turns negative interrupts only while PMAE is set: off, on, and off again.
+#[case]
 fn interrupt_bit_decides(pmu: &Pmu, g: &mut Guest) {
     program_instructions(pmu, g);
     for pmc in Pmc::ALL {
@@ -109,6 +99,7 @@ fn outside_the_monitor(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A lone overflow of any counter raises exactly one interrupt.
+#[case]
 fn one_vectored_interrupt(pmu: &Pmu, g: &mut Guest) {
     program_instructions(pmu, g);
     for pmc in Pmc::ALL {
@@ -120,6 +111,7 @@ fn one_vectored_interrupt(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// While interrupts are disabled, the interrupt waits for as long as PMAO is set.
+#[case]
 fn interrupt_waits_for_interrupt_flag(pmu: &Pmu, g: &mut Guest) {
     program_instructions(pmu, g);
     let overflow_with_interrupts_off = |g: &mut Guest| run_from(g, Pmc::FIRST, ALMOST_NEGATIVE, ARMED);
@@ -139,6 +131,7 @@ fn interrupt_waits_for_interrupt_flag(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// An enabled condition freezes all counters if FCECE is set, and otherwise the negative one goes on.
+#[case]
 fn freeze_on_condition() -> Variants {
     vec![("fcece_set", freezes), ("fcece_clear", keeps_counting)]
 }
@@ -166,6 +159,7 @@ fn keeps_counting(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A counter goes from 0xffffffff to zero.
+#[case]
 fn wraps_at_32_bits(pmu: &Pmu, g: &mut Guest) {
     program_instructions(pmu, g);
     g.context("after counting past 0xffffffff");
@@ -176,6 +170,7 @@ fn wraps_at_32_bits(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Under TRIGGER, PMC2 to PMC6 start when PMC1 turns negative.
+#[case]
 fn trigger(pmu: &Pmu, g: &mut Guest) {
     program_instructions(pmu, g);
     let control = RUNNING.with_trigger(true);
@@ -189,6 +184,7 @@ fn trigger(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// The handler finds each field of MMCR0 and MMCR1 as perf would have set it, but for PMAE, PMAO and FC.
+#[case]
 fn registers_in_the_handler(pmu: &Pmu, g: &mut Guest) {
     // Events with a unit and a combine field, which share a cache qualifier and on POWER10 the radix scope.
     let shared = 0x20_0000 | if pmu.isa >= Isa::V3_1 { 0x200 } else { 0 };
@@ -207,6 +203,7 @@ fn registers_in_the_handler(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// The handler finds in SIAR the address of an instruction that ran near the overflow.
+#[case]
 fn sampled_address(pmu: &Pmu, g: &mut Guest) {
     program_instructions(pmu, g);
     g.write(Pmc::FIRST.spr(), ALMOST_NEGATIVE);

@@ -7,18 +7,12 @@ use super::support::*;
 
 const RDPMC_STILL_WORKS: &str = "Linux 6.1 in the lab on zen4, unchanged, with kvm.enable_pmu=0";
 
-pub const CASES: &[Case] = &[
-    case!(Disabled, no_pmu)
-        .without_pmu()
-        .needs(&[Need("needs a guest without a PMU", |pmu| !pmu.exists())])
-        .seen_to_fail(RDPMC_STILL_WORKS),
-    case!(Disabled, version_zero).without_pmu().needs(&[needs::INTEL]).only_on(sweep::version_zero),
-    case!(Disabled, by_capability).without_pmu(),
-    case!(Disabled, cpuid_cannot_turn_it_on).without_pmu().seen_to_fail(RDPMC_STILL_WORKS),
-    case!(Disabled, capability_comes_too_late).without_pmu().needs(&[needs::GENERAL]),
-];
-
 /// A guest that is given no PMU, by the host's `enable_pmu=N`, by its VMM or by the profile, can reach no counter.
+#[case(
+    without_pmu,
+    needs = [Need("needs a guest without a PMU", |pmu| !pmu.exists())],
+    seen_to_fail = RDPMC_STILL_WORKS
+)]
 fn no_pmu(pmu: &Pmu, g: &mut Guest) {
     // AMD's CPUID cannot hide the legacy counters, so a VMM has to ask for this.
     if !pmu.is_intel() && g.platform().offer.exists() && g.platform().services.host_steps {
@@ -28,17 +22,20 @@ fn no_pmu(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Version 0 in CPUID leaf 0xA turns the PMU off, whatever the leaf's other fields say.
+#[case(without_pmu, needs = [needs::INTEL], only_on = sweep::version_zero)]
 fn version_zero(pmu: &Pmu, g: &mut Guest) {
     expect_no_counter(pmu, g);
 }
 
 /// KVM_PMU_CAP_DISABLE turns the PMU off, although CPUID still describes one.
+#[case(without_pmu)]
 fn by_capability(pmu: &Pmu, g: &mut Guest) {
     g.with_pmu_disabled();
     expect_no_counter(pmu, g);
 }
 
 /// Where the host offers no PMU, a VMM that describes one in CPUID does not get one.
+#[case(without_pmu, seen_to_fail = RDPMC_STILL_WORKS)]
 fn cpuid_cannot_turn_it_on(pmu: &Pmu, g: &mut Guest) {
     if g.platform().offer.exists() {
         return g.skip("needs a host that offers no PMU");
@@ -51,6 +48,7 @@ fn cpuid_cannot_turn_it_on(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// KVM_PMU_CAP_DISABLE is refused once the VM has a vCPU, which keeps its PMU.
+#[case(without_pmu, needs = [needs::GENERAL])]
 fn capability_comes_too_late(pmu: &Pmu, g: &mut Guest) {
     g.host_before_run().disable_pmu().expect_eq(Errno::INVALID.0, basis::PMU_DISABLE);
     for counter in pmu.counters() {

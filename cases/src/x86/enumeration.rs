@@ -5,23 +5,10 @@ use pmucheck_profiles::Vendor;
 use super::events::expect_plausible;
 use super::support::*;
 
-pub const CASES: &[Case] = &[
-    case!(Enumeration, cpuid_reads_back).sweep(sweep::shapes).sees_claimed_cpuid(),
-    case!(Enumeration, every_event)
-        .needs(&[needs::GENERAL])
-        .sweep(sweep::event_masks)
-        .blind_to_event_mask()
-        .in_selftest(),
-    case!(Enumeration, general_counters).sweep(sweep::general_counts).in_selftest(),
-    case!(Enumeration, fixed_counters).needs(&[needs::INTEL]).sweep(sweep::fixed_counts_and_masks).in_selftest(),
-    case!(Enumeration, other_registers_are_absent).sweep(sweep::shapes),
-    case!(Enumeration, hidden_event_still_counts).needs(&[needs::INTEL, needs::GENERAL]).only_on(sweep::hidden_events),
-    case!(Enumeration, fixed_counter_ignores_event_mask).needs(&[needs::FIXED]).only_on(sweep::hidden_events),
-];
-
 const TEST_VALUE: u64 = 0xffff;
 
 /// The guest reads the PMU's CPUID leaf as the VMM set it.
+#[case(sweep = sweep::shapes, sees_claimed_cpuid)]
 fn cpuid_reads_back(pmu: &Pmu, g: &mut Guest) {
     g.needs_fresh_cpu();
     let leaves = pmu.leaves();
@@ -33,6 +20,7 @@ fn cpuid_reads_back(pmu: &Pmu, g: &mut Guest) {
 
 /// Whatever the version, the write mode and EBX say, every event of the CPU counts on a general counter and on its
 /// fixed one, natively and mixed with emulated instructions; and a stopped counter stays still and takes a value.
+#[case(needs = [needs::GENERAL], sweep = sweep::event_masks, blind_to_event_mask, in_selftest)]
 fn every_event(pmu: &Pmu, g: &mut Guest) {
     // Events that the CPU lacks are programmed too: they must do no harm.
     let events = Event::all().filter(|&event| pmu.encoding(event).is_some());
@@ -59,6 +47,7 @@ fn every_event(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Exactly the enumerated general counters exist, for WRMSR, RDMSR and RDPMC, and all are enabled after reset.
+#[case(sweep = sweep::general_counts, in_selftest)]
 fn general_counters(pmu: &Pmu, g: &mut Guest) {
     if pmu.has_global_registers() && g.platform().services.fresh_cpu {
         let enabled = g.rdmsr(pmu.global_control_msr()).expect_eq(pmu.general_bits().into(), basis::RESET);
@@ -78,6 +67,7 @@ fn general_counters(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Exactly the fixed counters of EDX's count, and from version 5 of ECX's mask, exist, can be enabled, and count.
+#[case(needs = [needs::INTEL], sweep = sweep::fixed_counts_and_masks, in_selftest)]
 fn fixed_counters(pmu: &Pmu, g: &mut Guest) {
     let last = 32 - g.platform().offer.fixed_bits().leading_zeros() as u8;
     for counter in (0..last.max(3)).map(Counter::Fixed) {
@@ -132,6 +122,7 @@ pub(super) fn exists_if_enumerated(pmu: &Pmu, g: &mut Guest, counter: Counter) {
 }
 
 /// The selects and aliases of absent counters fault, as do the other vendor's registers, and the global ones before version 2.
+#[case(sweep = sweep::shapes)]
 fn other_registers_are_absent(pmu: &Pmu, g: &mut Guest) {
     let is_absent = |index: &u8| !pmu.is_intel() || !pmu.has(Counter::General(*index));
     for index in (0..8).filter(is_absent) {
@@ -163,6 +154,7 @@ fn other_registers_are_absent(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// An event that EBX hides still counts on a general counter, if the CPU has it.
+#[case(needs = [needs::INTEL, needs::GENERAL], only_on = sweep::hidden_events)]
 fn hidden_event_still_counts(pmu: &Pmu, g: &mut Guest) {
     let hidden = g.platform().offer.events().iter().filter(|&event| !pmu.events().contains(event));
     // Nothing records branches here, so that event is zero either way.
@@ -173,6 +165,7 @@ fn hidden_event_still_counts(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// EBX speaks of the general counters: a fixed counter counts whatever it says.
+#[case(needs = [needs::FIXED], only_on = sweep::hidden_events)]
 fn fixed_counter_ignores_event_mask(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, Counting::fixed(pmu), |g, meter, _| {
         moves(g, meter).expect_at_least(2, basis::ENUMERATION).bug(&bugs::FIXED_COUNTER_GATED_BY_EBX, 0);

@@ -7,23 +7,12 @@ use super::support::*;
 
 const NEEDS: &[Need] = &[needs::EXACT];
 
-pub const CASES: &[Case] = &[
-    case!(Isolation, all_counters_at_once).needs(NEEDS).sweep(sweep::generations).also_emulated(),
-    case!(Isolation, neighbours_are_undisturbed).needs(NEEDS).sweep(sweep::generations),
-    case!(Isolation, vcpus_are_separate).needs(NEEDS),
-    case!(Isolation, vms_are_separate).needs(NEEDS),
-    case!(Isolation, overflow_stays_on_its_vcpu).needs(&[needs::EXACT, needs::GLOBAL]),
-    case!(Isolation, counts_hold_across_exits).needs(NEEDS).sweep(sweep::generations),
-    case!(Isolation, counts_hold_across_halts).needs(NEEDS),
-    case!(Isolation, counts_hold_across_host_cpus).needs(NEEDS),
-    case!(Isolation, host_work_is_not_counted).needs(&[needs::GENERAL]),
-];
-
 fn expect_all_count(pmu: &Pmu, g: &mut Guest, body: impl Fn(&mut Guest)) {
     expect_all_count_across(pmu, g, [50, 50], basis::PER_PROCESSOR, body);
 }
 
 /// All counters count at the same time, each its own event.
+#[case(needs = NEEDS, sweep = sweep::generations, also_emulated)]
 fn all_counters_at_once(pmu: &Pmu, g: &mut Guest) {
     if rounds(g, Counting::alternating(pmu)).len() > 1 {
         g.not_verified("all counters at once: the host holds some");
@@ -32,6 +21,7 @@ fn all_counters_at_once(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A running counter stays exact while each other counter is programmed, started, written and stopped.
+#[case(needs = NEEDS, sweep = sweep::generations)]
 fn neighbours_are_undisturbed(pmu: &Pmu, g: &mut Guest) {
     let watched = Counting::first(pmu, Event::Instructions);
     let neighbours = Counting::all(pmu, Event::Branches).skip(1);
@@ -82,16 +72,19 @@ fn separate_from_peer(pmu: &Pmu, g: &mut Guest, vm: PeerVm) {
 }
 
 /// Two vCPUs of one VM that take turns with their counters running each count only their own code.
+#[case(needs = NEEDS)]
 fn vcpus_are_separate(pmu: &Pmu, g: &mut Guest) {
     separate_from_peer(pmu, g, PeerVm::Same);
 }
 
 /// So do the vCPUs of two VMs, and the second finds nothing of the first in its registers.
+#[case(needs = NEEDS)]
 fn vms_are_separate(pmu: &Pmu, g: &mut Guest) {
     separate_from_peer(pmu, g, PeerVm::Other);
 }
 
 /// An overflow sets no status bit and raises no interrupt on another vCPU, and that vCPU cannot clear it.
+#[case(needs = [needs::EXACT, needs::GLOBAL])]
 fn overflow_stays_on_its_vcpu(pmu: &Pmu, g: &mut Guest) {
     let (peer, ()) = g.peer(PeerVm::Same, |g| {
         g.accept_overflow_interrupts(Delivery::Vector);
@@ -115,11 +108,13 @@ fn overflow_stays_on_its_vcpu(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Counts stay exact across exits to user space, each of which retires one instruction.
+#[case(needs = NEEDS, sweep = sweep::generations)]
 fn counts_hold_across_exits(pmu: &Pmu, g: &mut Guest) {
     expect_all_count(pmu, g, |g| g.repeat(5, |g| g.host().exit()));
 }
 
 /// Counts of ring 3 stay exact across halts, during which the host deschedules the vCPU and may reclaim idle counters.
+#[case(needs = NEEDS)]
 fn counts_hold_across_halts(pmu: &Pmu, g: &mut Guest) {
     const LONGER_THAN_HALT_POLLING: u32 = 300_000;
     let in_ring3 = Counting::alternating(pmu)
@@ -143,6 +138,7 @@ fn counts_hold_across_halts(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Counts stay exact when the vCPU moves to another host CPU and back.
+#[case(needs = NEEDS)]
 fn counts_hold_across_host_cpus(pmu: &Pmu, g: &mut Guest) {
     expect_all_count(pmu, g, |g| {
         g.repeat(2, |g| {
@@ -153,6 +149,7 @@ fn counts_hold_across_host_cpus(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Cycles stand still while the vCPU is halted and the host has the CPU.
+#[case(needs = [needs::GENERAL])]
 fn host_work_is_not_counted(pmu: &Pmu, g: &mut Guest) {
     const UNHALTED: Basis =
         Basis::Heuristic("a halt of 2 ms is millions of cycles, and its few exits take far fewer than a quarter");

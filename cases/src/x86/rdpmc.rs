@@ -4,16 +4,6 @@ use iced_x86::code_asm::{rax, rcx, rdx};
 
 use super::support::*;
 
-pub const CASES: &[Case] = &[
-    case!(Rdpmc, reads_each_counter).sweep(sweep::shapes).also_emulated(),
-    case!(Rdpmc, uses_only_low_halves).needs(&[needs::GENERAL]).also_emulated(),
-    case!(Rdpmc, absent_index_faults).sweep(sweep::shapes).also_emulated(),
-    case!(Rdpmc, unknown_type_faults).needs(&[needs::GENERAL]).sweep(sweep::generations).also_emulated(),
-    case!(Rdpmc, fast_bit_faults).needs(&[needs::GENERAL]).sweep(sweep::generations).also_emulated(),
-    case!(Rdpmc, ring3_needs_cr4_pce).sweep(sweep::generations).also_emulated(),
-    case!(Rdpmc, reads_running_counter).needs(&[needs::EXACT]).sweep(sweep::generations).also_emulated(),
-];
-
 fn fill_counters(pmu: &Pmu, g: &mut Guest) {
     pmu.counters().for_each(|counter| g.wrmsr(pmu.counter_msr(counter), distinct_value(pmu, counter)));
 }
@@ -23,6 +13,7 @@ fn try_selector(g: &mut Guest, selector: u32) -> Exception {
 }
 
 /// Each selector reads its own counter, and no bit above the counter's width.
+#[case(sweep = sweep::shapes, also_emulated)]
 fn reads_each_counter(pmu: &Pmu, g: &mut Guest) {
     fill_counters(pmu, g);
     for counter in pmu.counters() {
@@ -33,6 +24,7 @@ fn reads_each_counter(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// RDPMC ignores the upper half of RCX, and clears those of RAX and RDX.
+#[case(needs = [needs::GENERAL], also_emulated)]
 fn uses_only_low_halves(pmu: &Pmu, g: &mut Guest) {
     fill_counters(pmu, g);
     for counter in pmu.counters() {
@@ -50,6 +42,7 @@ fn uses_only_low_halves(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// An index beyond the enumerated counters of its type raises #GP.
+#[case(sweep = sweep::shapes, also_emulated)]
 fn absent_index_faults(pmu: &Pmu, g: &mut Guest) {
     // AMD's data-fabric and L3 counters follow the core's, and have a case of their own.
     let indexes = (0..=if pmu.is_intel() { 34 } else { 5 }).chain((6..16).map(|bit| 1 << bit)).chain([0xffff]);
@@ -64,6 +57,7 @@ fn absent_index_faults(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Any of ECX's bits 29 to 16 raises #GP, unless it selects a type that CPUID enumerates.
+#[case(needs = [needs::GENERAL], sweep = sweep::generations, also_emulated)]
 fn unknown_type_faults(pmu: &Pmu, g: &mut Guest) {
     let has_metrics = pmu.capabilities.is_some_and(|capabilities| capabilities.perf_metrics());
     for kind in (0..14).map(|bit| 1 << bit).filter(|&kind| kind != RdpmcSelector::METRICS || !has_metrics) {
@@ -74,6 +68,7 @@ fn unknown_type_faults(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// ECX bit 31 raises #GP: it asks for a fast read only where there is no architectural PMU. On AMD, so does bit 30.
+#[case(needs = [needs::GENERAL], sweep = sweep::generations, also_emulated)]
 fn fast_bit_faults(pmu: &Pmu, g: &mut Guest) {
     let (flags, bug): (&[u32], _) = if pmu.is_intel() {
         (&[1 << 31], &bugs::FAST_RDPMC)
@@ -90,6 +85,7 @@ fn fast_bit_faults(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Ring 3 can read every counter while CR4.PCE is set, and none before or after. It can never use RDMSR or WRMSR on one.
+#[case(sweep = sweep::generations, also_emulated)]
 fn ring3_needs_cr4_pce(pmu: &Pmu, g: &mut Guest) {
     fill_counters(pmu, g);
     for allowed in [false, true, false] {
@@ -110,6 +106,7 @@ fn ring3_needs_cr4_pce(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Two reads of a running counter differ by what retired between them, through RDPMC and through RDMSR.
+#[case(needs = [needs::EXACT], sweep = sweep::generations, also_emulated)]
 fn reads_running_counter(pmu: &Pmu, g: &mut Guest) {
     let countings =
         [Event::Instructions, Event::Branches].into_iter().flat_map(|event| Counting::everywhere(pmu, event));

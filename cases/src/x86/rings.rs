@@ -4,36 +4,32 @@ use std::cell::Cell;
 
 use super::support::*;
 
-pub const CASES: &[Case] = &[
-    case!(Rings, os_only).needs(&[needs::EXACT]).sweep(sweep::generations).also_emulated(),
-    case!(Rings, user_only).needs(&[needs::EXACT]).sweep(sweep::generations).also_emulated(),
-    case!(Rings, both).needs(&[needs::EXACT]).sweep(sweep::generations).also_emulated(),
-    case!(Rings, neither).needs(&[needs::EXACT]).sweep(sweep::generations).also_emulated(),
-    case!(Rings, change_takes_effect).needs(&[needs::EXACT]).sweep(sweep::generations).also_emulated(),
-    case!(Rings, inexact_events_follow_rings).needs(&[needs::GENERAL]),
-];
-
 /// With OS alone, a counter counts what retires in ring 0 and nothing of ring 3.
+#[case(needs = [needs::EXACT], sweep = sweep::generations, also_emulated)]
 fn os_only(pmu: &Pmu, g: &mut Guest) {
     on_exact_counters(pmu, g, true, false);
 }
 
 /// With USR alone, a counter counts what retires in ring 3 and nothing of ring 0.
+#[case(needs = [needs::EXACT], sweep = sweep::generations, also_emulated)]
 fn user_only(pmu: &Pmu, g: &mut Guest) {
     on_exact_counters(pmu, g, false, true);
 }
 
 /// With OS and USR, a counter counts in both rings.
+#[case(needs = [needs::EXACT], sweep = sweep::generations, also_emulated)]
 fn both(pmu: &Pmu, g: &mut Guest) {
     on_exact_counters(pmu, g, true, true);
 }
 
 /// With neither OS nor USR, an enabled counter stands still.
+#[case(needs = [needs::EXACT], sweep = sweep::generations, also_emulated)]
 fn neither(pmu: &Pmu, g: &mut Guest) {
     on_exact_counters(pmu, g, false, false);
 }
 
 /// A counter that is reprogrammed with other ring bits, and nothing else changed, follows the new ones.
+#[case(needs = [needs::EXACT], sweep = sweep::generations, also_emulated)]
 fn change_takes_effect(pmu: &Pmu, g: &mut Guest) {
     let counters = Counting::everywhere(pmu, Event::Instructions).enumerate();
     for (_, counting) in counters.filter(|(position, counting)| *position == 0 || counting.counter.is_fixed()) {
@@ -48,6 +44,7 @@ fn change_takes_effect(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Cycles, and the other fixed counters' events, are counted for a long loop only in a ring that is selected.
+#[case(needs = [needs::GENERAL])]
 fn inexact_events_follow_rings(pmu: &Pmu, g: &mut Guest) {
     const SHARE: Basis =
         Basis::Heuristic("a long loop has at least four times the events of the way into ring 3 and out");

@@ -4,7 +4,7 @@ use std::fmt;
 
 use pmucheck_profiles::{AmdFeatures, Event, EventSet, ExtendedLeaf, Pmu, low_bits};
 
-use crate::Tier;
+use crate::naming::Tier;
 
 /// The crafted CPUIDs of a tier other than quick, given the PMU that the profile gets.
 pub type Sweep = fn(&Pmu, Tier) -> Vec<CraftedCpuid>;
@@ -12,86 +12,78 @@ pub type Sweep = fn(&Pmu, Tier) -> Vec<CraftedCpuid>;
 /// One field that a sweep turns.
 pub struct Axis {
     name: &'static str,
-    /// Stands before the value in a variant's name. After the name of a register or a bitmap, the value is in hex.
+    /// Stands before the value in a variant's name.
     tag: &'static str,
+    /// Whether the value is a set of bits, which is written in hex.
+    is_bitmap: bool,
     set: fn(&mut Pmu, u64),
 }
 
-pub const VERSION: &Axis = &Axis { name: "version", tag: "v", set: set_version };
-pub const GENERAL_COUNTERS: &Axis =
-    &Axis { name: "general_counters", tag: "gp", set: |pmu, count| without_leaf_23(pmu).general.count = count as u8 };
-pub const FIXED_COUNTERS: &Axis = &Axis {
-    name: "fixed_counters",
-    tag: "fixed",
-    set: |pmu, count| {
-        without_leaf_23(pmu).fixed.count = count as u8;
-        pmu.fixed_mask &= low_bits(count as u32) as u32;
-    },
-};
-pub const FIXED_MASK: &Axis =
-    &Axis { name: "fixed_mask", tag: "ecx", set: |pmu, mask| without_leaf_23(pmu).fixed_mask = mask as u32 };
-pub const EVENT_LENGTH: &Axis =
-    &Axis { name: "event_length", tag: "len", set: |pmu, length| without_leaf_23(pmu).event_length = length as u8 };
-pub const UNAVAILABLE_EVENTS: &Axis = &Axis {
-    name: "unavailable_events",
-    tag: "ebx",
-    set: |pmu, mask| without_leaf_23(pmu).unavailable_events = EventSet(mask as u32),
-};
-pub const GENERAL_WIDTH: &Axis =
-    &Axis { name: "general_width", tag: "gpw", set: |pmu, bits| pmu.general.width = bits as u8 };
-pub const FIXED_WIDTH: &Axis =
-    &Axis { name: "fixed_width", tag: "fixedw", set: |pmu, bits| pmu.fixed.width = bits as u8 };
-pub const FULL_WIDTH_WRITES: &Axis = &Axis {
-    name: "full_width_writes",
-    tag: "fw",
-    set: |pmu, on| pmu.capabilities = pmu.capabilities.map(|all| all.with_full_width_writes(on == 1)),
-};
-pub const PDCM: &Axis =
-    &Axis { name: "pdcm", tag: "pdcm", set: |pmu, on| pmu.capabilities = pmu.capabilities.filter(|_| on == 1) };
-pub const TSX: &Axis = &Axis { name: "tsx", tag: "tsx", set: |pmu, on| pmu.tsx = on == 1 };
-/// The next three can only take their feature away.
-const LBR: &Axis = &Axis {
-    name: "lbr",
-    tag: "lbr",
-    set: |pmu, _| (pmu.lbr, pmu.capabilities) = (None, pmu.capabilities.map(|all| all.with_lbr_format(0))),
-};
-const PEBS: &Axis = &Axis { name: "pebs", tag: "pebs", set: |pmu, _| remove_pebs(pmu) };
-const DEBUG_STORE: &Axis = &Axis { name: "debug_store", tag: "ds", set: |pmu, _| pmu.debug_store = false };
-pub const CORE_EXTENSION: &Axis = &Axis {
-    name: "core_extension",
-    tag: "ext",
-    set: |pmu, on| {
-        pmu.amd.core_extension = on == 1;
-        pmu.general.count = pmu.amd.implied_core_counters();
-    },
-};
+impl Axis {
+    const fn number(name: &'static str, tag: &'static str, set: fn(&mut Pmu, u64)) -> Self {
+        Self { name, tag, is_bitmap: false, set }
+    }
 
-pub const L3_COUNTERS: &Axis =
-    &Axis { name: "l3_counters", tag: "cache", set: |pmu, count| pmu.amd.l3_counters = count as u8 };
+    const fn bitmap(name: &'static str, tag: &'static str, set: fn(&mut Pmu, u64)) -> Self {
+        Self { name, tag, is_bitmap: true, set }
+    }
+}
+
+/// Whether a field of a variant's configuration is a set of bits, and not a number.
+pub fn is_bitmap(field: &str) -> bool {
+    [FIXED_MASK, UNAVAILABLE_EVENTS, EXTENDED_GENERAL_MASK, EXTENDED_FIXED_MASK].iter().any(|axis| axis.name == field)
+}
+
+pub const VERSION: &Axis = &Axis::number("version", "v", set_version);
+pub const GENERAL_COUNTERS: &Axis =
+    &Axis::number("general_counters", "gp", |pmu, count| without_leaf_23(pmu).general.count = count as u8);
+pub const FIXED_COUNTERS: &Axis = &Axis::number("fixed_counters", "fixed", |pmu, count| {
+    without_leaf_23(pmu).fixed.count = count as u8;
+    pmu.fixed_mask &= low_bits(count as u32) as u32;
+});
+pub const FIXED_MASK: &Axis =
+    &Axis::bitmap("fixed_mask", "ecx", |pmu, mask| without_leaf_23(pmu).fixed_mask = mask as u32);
+pub const EVENT_LENGTH: &Axis =
+    &Axis::number("event_length", "len", |pmu, length| without_leaf_23(pmu).event_length = length as u8);
+pub const UNAVAILABLE_EVENTS: &Axis = &Axis::bitmap("unavailable_events", "ebx", |pmu, mask| {
+    without_leaf_23(pmu).unavailable_events = EventSet(mask as u32)
+});
+pub const GENERAL_WIDTH: &Axis = &Axis::number("general_width", "gpw", |pmu, bits| pmu.general.width = bits as u8);
+pub const FIXED_WIDTH: &Axis = &Axis::number("fixed_width", "fixedw", |pmu, bits| pmu.fixed.width = bits as u8);
+pub const FULL_WIDTH_WRITES: &Axis = &Axis::number("full_width_writes", "fw", |pmu, on| {
+    pmu.capabilities = pmu.capabilities.map(|all| all.with_full_width_writes(on == 1))
+});
+pub const PDCM: &Axis =
+    &Axis::number("pdcm", "pdcm", |pmu, on| pmu.capabilities = pmu.capabilities.filter(|_| on == 1));
+pub const TSX: &Axis = &Axis::number("tsx", "tsx", |pmu, on| pmu.tsx = on == 1);
+/// The next three can only take their feature away.
+const LBR: &Axis = &Axis::number("lbr", "lbr", |pmu, _| {
+    (pmu.lbr, pmu.capabilities) = (None, pmu.capabilities.map(|all| all.with_lbr_format(0)))
+});
+const PEBS: &Axis = &Axis::number("pebs", "pebs", |pmu, _| remove_pebs(pmu));
+const DEBUG_STORE: &Axis = &Axis::number("debug_store", "ds", |pmu, _| pmu.debug_store = false);
+pub const CORE_EXTENSION: &Axis = &Axis::number("core_extension", "ext", |pmu, on| {
+    pmu.amd.core_extension = on == 1;
+    pmu.general.count = pmu.amd.implied_core_counters();
+});
+
+pub const L3_COUNTERS: &Axis = &Axis::number("l3_counters", "cache", |pmu, count| pmu.amd.l3_counters = count as u8);
 pub const FABRIC_COUNTERS: &Axis =
-    &Axis { name: "fabric_counters", tag: "df", set: |pmu, count| pmu.amd.fabric_counters = count as u8 };
+    &Axis::number("fabric_counters", "df", |pmu, count| pmu.amd.fabric_counters = count as u8);
 pub const ANY_THREAD_DEPRECATED: &Axis =
-    &Axis { name: "any_thread_deprecated", tag: "noany", set: |pmu, on| pmu.any_thread_deprecated = on == 1 };
-pub const UMASK2: &Axis = &Axis { name: "umask2", tag: "um", set: |pmu, on| leaf_23(pmu).umask2 = on == 1 };
-pub const EQUAL_FLAG: &Axis = &Axis { name: "equal_flag", tag: "eq", set: |pmu, on| leaf_23(pmu).equal_flag = on == 1 };
+    &Axis::number("any_thread_deprecated", "noany", |pmu, on| pmu.any_thread_deprecated = on == 1);
+pub const UMASK2: &Axis = &Axis::number("umask2", "um", |pmu, on| leaf_23(pmu).umask2 = on == 1);
+pub const EQUAL_FLAG: &Axis = &Axis::number("equal_flag", "eq", |pmu, on| leaf_23(pmu).equal_flag = on == 1);
 /// Leaf 0xA keeps the counters below the first hole, so that the two leaves agree.
-pub const EXTENDED_GENERAL_MASK: &Axis = &Axis {
-    name: "extended_general_mask",
-    tag: "gpmap",
-    set: |pmu, mask| {
-        leaf_23(pmu).general_mask = mask as u32;
-        pmu.general.count = pmu.general.count.min(mask.trailing_ones() as u8);
-    },
-};
-pub const EXTENDED_FIXED_MASK: &Axis = &Axis {
-    name: "extended_fixed_mask",
-    tag: "fixedmap",
-    set: |pmu, mask| {
-        leaf_23(pmu).fixed_mask = mask as u32;
-        pmu.fixed.count = pmu.fixed.count.min(mask.trailing_ones() as u8);
-        pmu.fixed_mask &= low_bits(mask.trailing_ones()) as u32;
-    },
-};
+pub const EXTENDED_GENERAL_MASK: &Axis = &Axis::bitmap("extended_general_mask", "gpmap", |pmu, mask| {
+    leaf_23(pmu).general_mask = mask as u32;
+    pmu.general.count = pmu.general.count.min(mask.trailing_ones() as u8);
+});
+pub const EXTENDED_FIXED_MASK: &Axis = &Axis::bitmap("extended_fixed_mask", "fixedmap", |pmu, mask| {
+    leaf_23(pmu).fixed_mask = mask as u32;
+    pmu.fixed.count = pmu.fixed.count.min(mask.trailing_ones() as u8);
+    pmu.fixed_mask &= low_bits(mask.trailing_ones()) as u32;
+});
 
 /// Leaf 0x23. Where there was none, it starts out saying what leaf 0xA does.
 fn leaf_23(pmu: &mut Pmu) -> &mut ExtendedLeaf {
@@ -146,9 +138,9 @@ impl CraftedCpuid {
 
 impl fmt::Display for CraftedCpuid {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        for (index, (Axis { tag, .. }, value)) in self.0.iter().enumerate() {
+        for (index, (Axis { tag, is_bitmap, .. }, value)) in self.0.iter().enumerate() {
             let separator = if index == 0 { "" } else { "_" };
-            if ["bx", "cx", "map"].iter().any(|ending| tag.ends_with(ending)) {
+            if *is_bitmap {
                 write!(f, "{separator}{tag}{value:x}")?;
             } else {
                 write!(f, "{separator}{tag}{value}")?;

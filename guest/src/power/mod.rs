@@ -12,5 +12,5 @@ mod runtime;
 pub use access::{Attempt, Interrupt, Outcome};
 pub use assembler::Tally;
 pub use builder::{Guest, State, StuckBits};
-pub use payload::{Payload, Run};
+pub use payload::Payload;
 pub use runtime::SCRATCH_MEMORY;

@@ -3,21 +3,13 @@
 use super::assembler::Assembler;
 use super::instruction::Instruction;
 use super::runtime::{LAST_LINE, RESULT_PAGE, SLOT_COUNT, slot};
-use crate::{Expectations, Observations};
+use crate::{Ending, Expectations, Observations, Run};
 
 pub struct Payload {
     /// For QEMU's `-bios`.
     pub image: Vec<u8>,
     pub expectations: Expectations,
     instructions: Vec<(u64, Instruction)>,
-}
-
-/// A run that printed all its results.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Run {
-    pub observations: Observations,
-    /// The PVR register.
-    pub processor_version: u32,
 }
 
 impl Payload {
@@ -39,7 +31,19 @@ impl Payload {
     }
 
     /// The results in the guest's console output, or how the guest came to an early end.
-    pub fn read(&self, console: &str) -> Result<Run, String> {
+    pub fn read(&self, console: &str) -> Run {
+        match self.observations(console) {
+            Ok(observations) => Run { ending: Ending::Finished(None), observations },
+            Err(how) => Run { ending: Ending::Crashed(how), observations: Observations::default() },
+        }
+    }
+
+    /// The PVR register, from the observations of a run that finished.
+    pub fn processor_version(observations: &Observations) -> u32 {
+        observations.get(slot::PROCESSOR_VERSION) as u32
+    }
+
+    fn observations(&self, console: &str) -> Result<Observations, String> {
         let mut lines = console.lines().rev();
         if !lines.next().is_some_and(Self::is_last_line) {
             return Err("the guest stopped without its end record".to_owned());
@@ -52,7 +56,7 @@ impl Payload {
         words.reverse();
         let observations = Observations(words);
         match observations.get(slot::STRAY_VECTOR) & 0xfff {
-            0 => Ok(Run { processor_version: observations.get(slot::PROCESSOR_VERSION) as u32, observations }),
+            0 => Ok(observations),
             0xf00 => Err("Performance Monitor interrupts kept coming after PMAO was cleared".to_owned()),
             vector => {
                 let address = observations.get(slot::STRAY_ADDRESS);
@@ -74,9 +78,9 @@ mod tests {
             instructions: Vec::new(),
         };
         let read = |words: &[u64], end: &str| {
-            payload.read(&(words.iter().map(|word| format!("{word:016x}\n")).collect::<String>() + end))
+            payload.observations(&(words.iter().map(|word| format!("{word:016x}\n")).collect::<String>() + end))
         };
-        assert_eq!(read(&[0, 0, 0, 0x4e_1202], "end\n").unwrap().processor_version, 0x4e_1202);
+        assert_eq!(Payload::processor_version(&read(&[0, 0, 0, 0x4e_1202], "end\n").unwrap()), 0x4e_1202);
         assert!(read(&[0, 0, 0, 1], "").unwrap_err().contains("without its end record"));
         assert!(read(&[0, 0, 0], "end\n").unwrap_err().contains("incomplete"));
         assert!(read(&[0, 0x3f60, 0x4000, 1], "end\n").unwrap_err().ends_with("interrupt 0xf60 at 0x4000"));

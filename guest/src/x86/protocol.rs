@@ -1,6 +1,6 @@
 //! What a payload tells its host: hypercalls through one port, and the head of the result page.
 
-use crate::{Observations, Slot};
+use crate::Slot;
 
 /// A hypercall is a 32-bit write to this port.
 pub const PORT: u8 = 0xec;
@@ -57,25 +57,3 @@ pub const CPUID: [Slot; 4] = [Slot(6), Slot(7), Slot(8), Slot(9)];
 /// How many interrupts the APIC's timer has raised.
 pub const TIMER_COUNT: Slot = Slot(10);
 pub const RESERVED_SLOTS: u32 = 11;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Run {
-    pub ending: Ending,
-    pub observations: Observations,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Ending {
-    /// The end record came, after the guest had evaluated that many expectations and reported those misses.
-    Finished {
-        evaluated: u32,
-        misses: Vec<u32>,
-    },
-    /// An exception came where none was allowed for.
-    Exception {
-        vector: u32,
-        address: u64,
-    },
-    Crashed(String),
-    TimedOut,
-}

@@ -67,7 +67,9 @@ impl Driver<'_> {
             };
             let steps = &self.payload.script.steps;
             match Hypercall::decode(word) {
-                Some(Hypercall::End(evaluated)) => return Ok(Some(Ending::Finished(Some(SelfCheck { evaluated, misses })))),
+                Some(Hypercall::End(evaluated)) => {
+                    return Ok(Some(Ending::Finished(Some(SelfCheck { evaluated, misses }))));
+                }
                 Some(Hypercall::Exception(vector)) => return Ok(Some(Ending::Exception { vector, address: 0 })),
                 Some(Hypercall::Yield) => return Ok(None),
                 Some(Hypercall::Miss(index)) if misses.len() < self.payload.expectations.list.len() => {

@@ -1,9 +1,8 @@
 //! The interpreter and the hypervisor, on payloads whose results are worked out here and not by a case.
 
 use iced_x86::code_asm::*;
-use pmucheck_guest::x86::protocol::Ending;
 use pmucheck_guest::x86::{Delivery, Guest};
-use pmucheck_guest::{Basis, Shown};
+use pmucheck_guest::{Basis, Ending, Shown};
 use pmucheck_machine::driver;
 use pmucheck_model::{Model, Options};
 use pmucheck_profiles::registers::EventSelect;
@@ -22,7 +21,7 @@ fn run(write: impl FnOnce(&mut Guest)) -> anyhow::Result<Ending> {
 
 fn passes(write: impl FnOnce(&mut Guest)) {
     let ending = run(write).unwrap();
-    assert!(matches!(&ending, Ending::Finished { misses, .. } if misses.is_empty()), "{ending:?}");
+    assert!(matches!(&ending, Ending::Finished(Some(guest)) if guest.misses.is_empty()), "{ending:?}");
 }
 
 #[test]

@@ -90,7 +90,12 @@ pub struct UnderVmm {
     comparison: Plan,
 }
 
-pub fn open(vmm: Vmm, profile: Option<&Profile>, pmu_mode: Option<PmuMode>, interrupted: &AtomicBool) -> Result<Backend> {
+pub fn open(
+    vmm: Vmm,
+    profile: Option<&Profile>,
+    pmu_mode: Option<PmuMode>,
+    interrupted: &AtomicBool,
+) -> Result<Backend> {
     let mut machine = vmm.survey(interrupted)?;
     if machine.environment.is_kvm && machine.pmu.exists() {
         machine.host.pmu_mode = pmu_mode;
@@ -114,7 +119,8 @@ impl UnderVmm {
     pub fn backend(&self, kind: BackendKind, boot: impl Boot + 'static) -> Backend {
         let own = self.contents.plan(self.machine.environment);
         let plan = Plan { target: own.target, crafts_cpuid: own.crafts_cpuid, ..self.comparison.clone() };
-        let execution = if plan.obstacle.is_some() { Execution::Impossible } else { Execution::InOneBoot(Box::new(boot)) };
+        let execution =
+            if plan.obstacle.is_some() { Execution::Impossible } else { Execution::InOneBoot(Box::new(boot)) };
         let watches_kernel_log = self.machine.environment.is_kvm || self.contents.kvm.is_some();
         Backend { kind, host: self.machine.host.clone(), plan, watches_kernel_log, execution }
     }
@@ -154,7 +160,9 @@ impl Boot for UnderVmm {
             replayed => replayed?,
         };
         if self.lacks_pmu_for(&results) {
-            results.not_verified.insert(format!("anything that needs a PMU: {} gives its guest no PMU", self.vmm.name()));
+            results
+                .not_verified
+                .insert(format!("anything that needs a PMU: {} gives its guest no PMU", self.vmm.name()));
         }
         Ok(results)
     }

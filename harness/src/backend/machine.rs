@@ -18,7 +18,11 @@ struct OnMachine<'a, M> {
     lost_counters: LostCounters,
 }
 
-pub fn runner<'a>(machine: impl Machine + 'a, plan: &'a Plan, lost_counters: LostCounters) -> Result<Box<dyn Runner + 'a>> {
+pub fn runner<'a>(
+    machine: impl Machine + 'a,
+    plan: &'a Plan,
+    lost_counters: LostCounters,
+) -> Result<Box<dyn Runner + 'a>> {
     let Target::X86(target) = &plan.target else { bail!("this backend runs only x86 guests") };
     Ok(Box::new(OnMachine { machine, target, lost_counters }))
 }
@@ -26,7 +30,8 @@ pub fn runner<'a>(machine: impl Machine + 'a, plan: &'a Plan, lost_counters: Los
 impl<M: Machine> Runner for OnMachine<'_, M> {
     fn run(&mut self, variant: &Variant, payload: &Payload) -> Result<Result<Run, String>> {
         let Payload::X86(payload) = payload else { bail!("this backend runs only x86 guests") };
-        Ok(driver::run(&mut self.machine, payload, &variant.claimed(&self.target.base)).map_err(|error| format!("{error:#}")))
+        Ok(driver::run(&mut self.machine, payload, &variant.claimed(&self.target.base))
+            .map_err(|error| format!("{error:#}")))
     }
 
     fn disturbance(&mut self) -> Option<&'static str> {

@@ -1,7 +1,6 @@
 //! The backend `model`: the built-in reference CPU.
 
 use std::collections::BTreeMap;
-
 use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
@@ -31,7 +30,7 @@ pub fn open(cpu: &Pmu, profile: Option<&Profile>, options: Options) -> Backend {
     facts.extend(options.fault.map(|fault| ("seeded fault".to_owned(), fault.name.to_string())));
     facts.extend(options.noise.map(|seed| ("noise seed".to_owned(), seed.to_string())));
     Backend {
-        name: BackendKind::Model,
+        kind: BackendKind::Model,
         host: Host { facts, ..Host::with_cpu(cpu) },
         plan: Plan::x86(Model::new(cpu, options).platform(), profile),
         execution: Execution::Separate(Box::new(Models { cpu: cpu.clone(), options })),

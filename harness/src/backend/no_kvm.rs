@@ -6,14 +6,14 @@ use pmucheck_profiles::{Pmu, Profile};
 
 use super::Diagnosis;
 use crate::plan::Plan;
-use crate::run::{Backend, Execution};
 use crate::result::{BackendKind, Host};
+use crate::run::{Backend, Execution};
 
 const REASON: &str = "needs x86-64 Linux";
 
 pub fn open(profile: Option<&Profile>) -> Result<Backend> {
     Ok(Backend {
-        name: BackendKind::Kvm,
+        kind: BackendKind::Kvm,
         host: Host { cpu: std::env::consts::ARCH.to_owned(), ..Host::default() },
         plan: Plan::x86(Platform::bare(Pmu::default()), profile).blocked_by(REASON),
         execution: Execution::Impossible,

@@ -87,8 +87,10 @@ struct Job<'a> {
 impl Job<'_> {
     fn boot(&self, payload: &power::Payload) -> Result<Run> {
         let image = vmm::as_file(&payload.image)?;
-        let limits = Limits { time: TIME_LIMIT, interrupted: self.interrupted, is_last_line: &power::Payload::is_last_line };
-        let session = vmm::run(Command::new(PROGRAM).args(&self.qemu.arguments).arg("-bios").arg(image.path()), limits)?;
+        let limits =
+            Limits { time: TIME_LIMIT, interrupted: self.interrupted, is_last_line: &power::Payload::is_last_line };
+        let session =
+            vmm::run(Command::new(PROGRAM).args(&self.qemu.arguments).arg("-bios").arg(image.path()), limits)?;
         match session.stop {
             Stop::Finished | Stop::Exited => Ok(payload.read(&session.serial)),
             Stop::TimedOut => Ok(Run { ending: Ending::TimedOut, observations: Observations::default() }),

@@ -9,8 +9,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use tempfile::NamedTempFile;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
+use tempfile::NamedTempFile;
 
 /// Gives a QEMU guest one serial port, on standard output, and no other device: no network, disk or display.
 pub const QEMU_SERIAL_ONLY: [&str; 9] =

@@ -35,7 +35,8 @@ fn explain_case(args: &Args) -> Result<String> {
     let Opened { backend, profile_name, .. } = args.backend.open(Kind::Model)?;
     let choice = Choice::new([&args.id], Tier::Quick);
     if let Err(error) = filters::check(&backend.plan, &choice) {
-        let like: String = bugs::all().filter(|bug| bug.id.contains(&args.id)).flat_map(|bug| ["\n  ", bug.id]).collect();
+        let like: String =
+            bugs::all().filter(|bug| bug.id.contains(&args.id)).flat_map(|bug| ["\n  ", bug.id]).collect();
         ensure!(like.is_empty(), "{error}\nThese bugs' ids contain it:{like}");
         return Err(error);
     }
@@ -52,10 +53,15 @@ fn explain_case(args: &Args) -> Result<String> {
     };
     match backend.payload(&variant) {
         Ok(payload) => describe(&mut text, &payload, &place)?,
-        Err(_) if args.backend.words().is_empty() && let Some((payload, place)) = elsewhere() => {
+        Err(_)
+            if args.backend.words().is_empty()
+                && let Some((payload, place)) = elsewhere() =>
+        {
             describe(&mut text, &payload, &place)?
         }
-        Err(reason) => writeln!(text, "It has no payload for {place}: it {reason}. Try another --profile or --backend.")?,
+        Err(reason) => {
+            writeln!(text, "It has no payload for {place}: it {reason}. Try another --profile or --backend.")?
+        }
     }
     Ok(text)
 }

@@ -13,7 +13,8 @@ pub fn parse(text: &str) -> Result<String, std::convert::Infallible> {
 }
 
 pub fn tier_parser() -> impl TypedValueParser<Value = Tier> {
-    PossibleValuesParser::new(Tier::ALL.iter().map(|tier| tier.name())).try_map(|name| name.to_lowercase().parse::<Tier>())
+    PossibleValuesParser::new(Tier::ALL.iter().map(|tier| tier.name()))
+        .try_map(|name| name.to_lowercase().parse::<Tier>())
 }
 
 /// `filters`, or where there are none and no PMU is asked for, the case that proves that there is none.

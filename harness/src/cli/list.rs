@@ -1,15 +1,15 @@
 //! `pmucheck list`.
 
 use anyhow::Result;
+use indexmap::IndexMap;
 use pmucheck_cases::Tier;
 use pmucheck_model::Fault;
 
-use super::backend::{Kind, BackendArgs};
+use super::backend::{BackendArgs, Kind};
 use super::filters;
-use crate::plan::Choice;
 use crate::output;
+use crate::plan::Choice;
 use crate::text::{columns, columns_within, window_width};
-use indexmap::IndexMap;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,7 +37,8 @@ pub fn run(args: Args) -> Result<()> {
         if args.tier.is_some() {
             return Ok(output::write(None, variants.iter().map(|variant| variant.id() + "\n").collect::<String>())?);
         }
-        let cases: IndexMap<_, _> = variants.iter().map(|variant| (variant.case.to_string(), variant.case.claim)).collect();
+        let cases: IndexMap<_, _> =
+            variants.iter().map(|variant| (variant.case.to_string(), variant.case.claim)).collect();
         cases.into_iter().map(|(id, claim)| [id, claim.to_owned()]).collect()
     };
     // A pipe gets one line for each, so that grep finds an id beside its claim.

@@ -7,14 +7,13 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 use pmucheck_cases::Tier;
 
+use super::backend::{BackendArgs, Broken, Kind, Opened, interruption};
 use super::deliver::ReportArgs;
-use super::backend::{Kind, Opened, BackendArgs};
 use super::filters;
-use super::backend::{Broken, interruption};
-use crate::run::Request;
-use crate::plan::Choice;
 use crate::gate::Setup;
+use crate::plan::Choice;
 use crate::result::Shard;
+use crate::run::Request;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -6,10 +6,10 @@ use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
 
 use pmucheck::backend::model;
+use pmucheck::judge;
 use pmucheck::plan::Choice;
 use pmucheck::result::{CaseResult, Status};
 use pmucheck::run::{Backend, Runner, run_one};
-use pmucheck::judge;
 use pmucheck_cases::{Case, Payload, PayloadKey, Target, Tier, Variant};
 use pmucheck_guest::x86::Capacity;
 use pmucheck_model::Options;

@@ -17,21 +17,12 @@ const WIDE_EVENT: Need = Need("needs an event with a 12-bit number that is sure 
 });
 const ZEN: Need = Need("needs a Zen core", |pmu| pmu.signature.family() >= 0x17);
 
-pub const CASES: &[Case] = &[
-    case!(Registers, amd_high_event_bits_choose_another_event).needs(NEEDS).sweep(sweep::generations),
-    case!(Registers, amd_conditional_branches_are_exact).needs(&[AMD, ZEN, needs::EXACT]).sweep(sweep::generations),
-    case!(Registers, amd_instructions_less_branches_are_exact).needs(NEEDS).sweep(sweep::generations).also_emulated(),
-    case!(Overflow, amd_wide_event_overflows).needs(&[AMD, WIDE_EVENT, needs::GENERAL]).sweep(sweep::generations),
-    case!(Overflow, amd_interrupts_need_no_unmasking).needs(NEEDS).sweep(sweep::generations).also_emulated(),
-    case!(Filter, amd_entries_have_12_bit_events).needs(NEEDS).also_emulated(),
-    case!(Filter, amd_masked_entries_have_12_bit_events).needs(NEEDS).also_emulated(),
-];
-
 fn on_first_counter(pmu: &Pmu, like: Event, encoding: Encoding) -> Counting {
     Counting::first(pmu, like).with(|_| EventSelect::counting(encoding))
 }
 
 /// Event 0x1C2 is not event 0xC2: it does not follow the branches of a loop.
+#[case(group = "registers", needs = NEEDS, sweep = sweep::generations)]
 fn amd_high_event_bits_choose_another_event(pmu: &Pmu, g: &mut Guest) {
     const BRANCHES: u32 = 2_000;
     const OTHER_EVENT: Basis = Basis::Heuristic(
@@ -53,6 +44,7 @@ fn amd_high_event_bits_choose_another_event(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Event 0xD1 counts exactly the conditional branches, with no allowance: VMRUN and other jumps are not among them.
+#[case(group = "registers", needs = [AMD, ZEN, needs::EXACT], sweep = sweep::generations)]
 fn amd_conditional_branches_are_exact(pmu: &Pmu, g: &mut Guest) {
     const PASSES: u32 = 100;
     const CONDITIONAL: Basis = Basis::Architecture("AMD PPR, PMCx0D1, \"Retired Conditional Branch Instructions\"");
@@ -77,6 +69,7 @@ fn amd_conditional_branches_are_exact(pmu: &Pmu, g: &mut Guest) {
 
 /// Instructions less branches are exact across exits. VMRUN adds one to both, which in either count alone would make up
 /// for an emulated instruction that was lost.
+#[case(group = "registers", needs = NEEDS, sweep = sweep::generations, also_emulated)]
 fn amd_instructions_less_branches_are_exact(pmu: &Pmu, g: &mut Guest) {
     const CANCELS: Basis =
         Basis::Heuristic("VMRUN retires as one instruction and one branch, and both windows have the same entries");
@@ -93,6 +86,7 @@ fn amd_instructions_less_branches_are_exact(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// An event with a 12-bit number overflows, interrupts and sets its status bit on every counter.
+#[case(group = "overflow", needs = [AMD, WIDE_EVENT, needs::GENERAL], sweep = sweep::generations)]
 fn amd_wide_event_overflows(pmu: &Pmu, g: &mut Guest) {
     g.accept_overflow_interrupts(Delivery::Vector);
     let countings = Counting::everywhere(pmu, Event::ReferenceCycles).map(Counting::interrupting);
@@ -108,6 +102,7 @@ fn amd_wide_event_overflows(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Overflows of one counter after another each raise an NMI, although the guest never writes LVTPC again.
+#[case(group = "overflow", needs = NEEDS, sweep = sweep::generations, also_emulated)]
 fn amd_interrupts_need_no_unmasking(pmu: &Pmu, g: &mut Guest) {
     g.accept_overflow_interrupts(Delivery::Nmi);
     let before = g.interrupts(Delivery::Nmi);
@@ -149,11 +144,13 @@ fn expect_whole_number_compared(pmu: &Pmu, g: &mut Guest, denial: fn(Encoding) -
 }
 
 /// A filter's entry matches all 12 bits of an event number: one for 0x1C2 does not deny 0xC2, nor one for 0x20 0x120.
+#[case(group = "filter", needs = NEEDS, also_emulated)]
 fn amd_entries_have_12_bit_events(pmu: &Pmu, g: &mut Guest) {
     expect_whole_number_compared(pmu, g, |encoding| EventFilter::new(EventFilter::DENY, [encoding]));
 }
 
 /// A masked entry matches all 12 bits of an event number too.
+#[case(group = "filter", needs = NEEDS, also_emulated)]
 fn amd_masked_entries_have_12_bit_events(pmu: &Pmu, g: &mut Guest) {
     expect_whole_number_compared(pmu, g, |Encoding { event, .. }| {
         EventFilter::masked(EventFilter::DENY, [MaskedEntry { event, umask_mask: 0, umask_match: 0, exclude: false }])

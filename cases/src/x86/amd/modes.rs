@@ -3,11 +3,6 @@
 use super::AMD;
 use crate::x86::support::*;
 
-pub const CASES: &[Case] = &[
-    case!(Registers, amd_mode_bits_read_back).needs(&[AMD, needs::GENERAL]).sweep(sweep::generations),
-    case!(Rings, amd_mode_bits_follow_svm_enable).needs(&[AMD, needs::EXACT]).sweep(sweep::generations).also_emulated(),
-];
-
 pub const MODE_BITS: Basis =
     Basis::Architecture("AMD APM vol. 2, \"Core Performance Event-Select Registers\", HG_ONLY");
 /// GuestOnly and HostOnly.
@@ -18,6 +13,7 @@ pub fn confined(select: EventSelect, (guest, host): (bool, bool)) -> EventSelect
 }
 
 /// A guest that is offered SVM can set GuestOnly and HostOnly in every event select, and reads them back.
+#[case(group = "registers", needs = [AMD, needs::GENERAL], sweep = sweep::generations)]
 fn amd_mode_bits_read_back(pmu: &Pmu, g: &mut Guest) {
     g.needs_svm_enable();
     let plain = Counting::first(pmu, Event::Instructions).select.with_enable(false);
@@ -31,6 +27,7 @@ fn amd_mode_bits_read_back(pmu: &Pmu, g: &mut Guest) {
 
 /// With GuestOnly or HostOnly, a counter stands still while EFER.SVME is clear. Once that is set, the code is a
 /// host's, which counts unless GuestOnly stands alone.
+#[case(group = "rings", needs = [AMD, needs::EXACT], sweep = sweep::generations, also_emulated)]
 fn amd_mode_bits_follow_svm_enable(pmu: &Pmu, g: &mut Guest) {
     for mode @ (guest, host) in MODES {
         let counting = Counting::first(pmu, Event::Branches).with(|select| confined(select, mode));

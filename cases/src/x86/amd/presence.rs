@@ -5,16 +5,6 @@ use pmucheck_profiles::cpuid::{self, Flag};
 use super::{AMD, EXTENSION};
 use crate::x86::support::*;
 
-pub const CASES: &[Case] = &[
-    case!(Enumeration, amd_cpuid_is_consistent).needs(&[AMD]).sweep(sweep::shapes),
-    case!(Enumeration, amd_absent_counters).needs(&[AMD]).sweep(sweep::shapes),
-    case!(State, amd_listed_msrs_can_be_restored).needs(&[AMD]).sweep(sweep::shapes),
-    case!(Disabled, amd_listed_msrs_can_be_restored_without_pmu)
-        .without_pmu()
-        .needs(&[AMD, EXTENSION])
-        .sweep(sweep::generations),
-];
-
 const FEATURE_FLAGS: Basis =
     Basis::Architecture("AMD APM vol. 3, appendix E, CPUID functions 8000_0001h and 8000_0022h");
 
@@ -23,6 +13,7 @@ fn read_flag(g: &mut Guest, flag: Flag, name: &str) -> Value {
 }
 
 /// Intel's leaf 0xA is zero as the hypervisor offers it, and PerfMonV2 comes only with the counters that it controls.
+#[case(group = "enumeration", needs = [AMD], sweep = sweep::shapes)]
 fn amd_cpuid_is_consistent(pmu: &Pmu, g: &mut Guest) {
     const RESERVED_LEAF: Basis = Basis::Architecture("AMD APM vol. 3, appendix E: CPUID function 0Ah is reserved");
     for (position, register) in g.cpuid(cpuid::PERFMON.leaf, 0).iter().enumerate() {
@@ -42,6 +33,7 @@ fn amd_cpuid_is_consistent(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// The extended registers need PerfCtrExtCore and end with the last counter. A legacy one beyond it holds nothing.
+#[case(group = "enumeration", needs = [AMD], sweep = sweep::shapes)]
 fn amd_absent_counters(pmu: &Pmu, g: &mut Guest) {
     for index in 0..8 {
         let is_absent = !pmu.has(Counter::General(index));
@@ -82,11 +74,13 @@ fn expect_restorable(g: &mut Guest, is_misjudged: impl Fn(bool, Counter) -> bool
 }
 
 /// The host can read every counter register that KVM lists and write zero to it, however few counters the guest has.
+#[case(group = "state", needs = [AMD], sweep = sweep::shapes)]
 fn amd_listed_msrs_can_be_restored(pmu: &Pmu, g: &mut Guest) {
     expect_restorable(g, |extended, counter| !pmu.has(counter) && (!extended || pmu.amd.core_extension));
 }
 
 /// So it can where the PMU is disabled and CPUID still has PerfCtrExtCore, or such a VM could not be migrated.
+#[case(group = "disabled", without_pmu, needs = [AMD, EXTENSION], sweep = sweep::generations)]
 fn amd_listed_msrs_can_be_restored_without_pmu(_: &Pmu, g: &mut Guest) {
     g.with_pmu_disabled();
     expect_restorable(g, |extended, _| extended);

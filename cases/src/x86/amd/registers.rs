@@ -7,16 +7,6 @@ use crate::x86::support::*;
 
 const WITH_ALIASES: &[Need] = &[AMD, EXTENSION, needs::EXACT];
 
-pub const CASES: &[Case] = &[
-    case!(Registers, amd_aliases_hold_one_value).needs(WITH_ALIASES).sweep(sweep::shapes).also_emulated(),
-    case!(Registers, amd_aliases_drive_one_counter).needs(WITH_ALIASES).sweep(sweep::generations),
-    case!(Registers, amd_select_bits).needs(&[AMD, needs::GENERAL]).sweep(sweep::generations),
-    case!(Registers, amd_write_too_wide).needs(&[AMD, needs::GENERAL]).sweep(sweep::generations),
-    case!(Registers, amd_global_control_bits).needs(&[AMD, needs::GLOBAL]).sweep(sweep::shapes),
-    case!(Registers, amd_status_ignores_writes).needs(&[AMD, needs::GLOBAL]).sweep(sweep::shapes),
-    case!(Registers, amd_precise_retire).needs(&[AMD, PRECISE_RETIRE]),
-];
-
 const PRECISE_COUNTER: Counter = Counter::General(2);
 const PRECISE_RETIRE: Need =
     Need("needs counter 2 of AMD's family 1Ah", |pmu| has_precise_retire(pmu, PRECISE_COUNTER));
@@ -33,6 +23,7 @@ fn aliased_counters(pmu: &Pmu) -> impl Iterator<Item = Counter> + Clone {
 }
 
 /// The four legacy counters and selects are the first four extended ones: what is written to either reads from both.
+#[case(group = "registers", needs = WITH_ALIASES, sweep = sweep::shapes, also_emulated)]
 fn amd_aliases_hold_one_value(pmu: &Pmu, g: &mut Guest) {
     let pairs = |counter: Counter| {
         let index = counter.index();
@@ -55,6 +46,7 @@ fn amd_aliases_hold_one_value(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A counter that is started through one of its selects is stopped through the other, and both addresses have its count.
+#[case(group = "registers", needs = WITH_ALIASES, sweep = sweep::generations)]
 fn amd_aliases_drive_one_counter(pmu: &Pmu, g: &mut Guest) {
     let countings = aliased_counters(pmu).map(|counter| Counting::new(pmu, counter, Event::Branches));
     Meter::each(pmu, g, countings, |g, _, counting| {
@@ -81,6 +73,7 @@ fn amd_aliases_drive_one_counter(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// No bit of an event select faults. Each defined one, those of a 12-bit event number included, reads back.
+#[case(group = "registers", needs = [AMD, needs::GENERAL], sweep = sweep::generations)]
 fn amd_select_bits(pmu: &Pmu, g: &mut Guest) {
     let defined = AmdEventSelect::LAYOUT.defined_bits();
     let event_high = AmdEventSelect::new().with_event_high(0xf).into_bits();
@@ -107,6 +100,7 @@ fn amd_select_bits(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A write to a counter keeps its low 48 bits and drops the rest without a fault, so a driver may write a negative period.
+#[case(group = "registers", needs = [AMD, needs::GENERAL], sweep = sweep::generations)]
 fn amd_write_too_wide(pmu: &Pmu, g: &mut Guest) {
     for counter in pmu.general_counters() {
         let register = pmu.counter_msr(counter);
@@ -121,6 +115,7 @@ fn amd_write_too_wide(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// PerfMonV2's global control keeps a bit for each counter that exists, and drops the others without a fault.
+#[case(group = "registers", needs = [AMD, needs::GLOBAL], sweep = sweep::shapes)]
 fn amd_global_control_bits(pmu: &Pmu, g: &mut Guest) {
     let defined = u64::from(pmu.general_bits());
     for value in (0..64).map(|bit| 1 << bit).chain([u64::MAX, 0]) {
@@ -132,6 +127,7 @@ fn amd_global_control_bits(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A write to PerfMonV2's status is ignored, as is a reserved bit in the registers that set and clear it, which read zero.
+#[case(group = "registers", needs = [AMD, needs::GLOBAL], sweep = sweep::shapes)]
 fn amd_status_ignores_writes(pmu: &Pmu, g: &mut Guest) {
     let counters = u64::from(pmu.general_bits());
     // Parts that freeze on an interrupt have two more status bits, which a profile does not describe.
@@ -154,6 +150,7 @@ fn amd_status_ignores_writes(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// On family 1Ah, counter 2's select keeps the precise-retire bit, and counts retired instructions exactly with it.
+#[case(group = "registers", needs = [AMD, PRECISE_RETIRE])]
 fn amd_precise_retire(pmu: &Pmu, g: &mut Guest) {
     const PRECISE: Basis =
         Basis::Heuristic("FreeBSD's hwpmc sets bit 43 on this counter (commit 00c0a1f0bf6c); Linux does not define it");

@@ -6,14 +6,6 @@ use pmucheck_profiles::msr::MsrRange;
 use super::AMD;
 use crate::x86::support::*;
 
-pub const CASES: &[Case] = &[
-    case!(Enumeration, amd_uncore_needs_enumeration).needs(&[AMD]).sweep(sweep::uncore),
-    case!(Registers, amd_l3_fields_hold).needs(&[Need("needs AMD's L3 counters", |pmu| pmu.amd.l3_counters > 0)]),
-    case!(Registers, amd_fabric_fields_hold)
-        .needs(&[Need("needs AMD's data-fabric counters", |pmu| pmu.amd.fabric_counters > 0)]),
-    case!(Rdpmc, amd_indexes_after_the_core).needs(&[AMD]).sweep(sweep::uncore).also_emulated(),
-];
-
 const UNCORE: Basis = Basis::Architecture(
     "AMD APM vol. 2, \"Northbridge (NB) Performance Event-Select Registers\"; AMD PPR, ChL3PmcCfg and DF_PERF_CTL",
 );
@@ -79,6 +71,7 @@ impl Bank {
 }
 
 /// A guest reaches no L3 or data-fabric counter that it is not told of, or that its hypervisor does not offer.
+#[case(group = "enumeration", needs = [AMD], sweep = sweep::uncore)]
 fn amd_uncore_needs_enumeration(pmu: &Pmu, g: &mut Guest) {
     for bank in [L3, FABRIC] {
         for index in bank.present(pmu).end..bank.counters.length {
@@ -92,16 +85,19 @@ fn amd_uncore_needs_enumeration(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Each L3 counter holds 48 bits, and each field of its select holds its value, in the layout of the CPU's family.
+#[case(group = "registers", needs = [Need("needs AMD's L3 counters", |pmu| pmu.amd.l3_counters > 0)])]
 fn amd_l3_fields_hold(pmu: &Pmu, g: &mut Guest) {
     L3.expect_fields_hold(pmu, g);
 }
 
 /// Each data-fabric counter holds 48 bits, and each field of its select holds its value, the wide ones with PerfMonV2.
+#[case(group = "registers", needs = [Need("needs AMD's data-fabric counters", |pmu| pmu.amd.fabric_counters > 0)])]
 fn amd_fabric_fields_hold(pmu: &Pmu, g: &mut Guest) {
     FABRIC.expect_fields_hold(pmu, g);
 }
 
 /// From index 6, RDPMC reads the data-fabric and L3 counters that are enumerated, and raises #GP for all others.
+#[case(group = "rdpmc", needs = [AMD], sweep = sweep::uncore, also_emulated)]
 fn amd_indexes_after_the_core(pmu: &Pmu, g: &mut Guest) {
     let mut wanted = [None; 40];
     for bank in [L3, FABRIC] {

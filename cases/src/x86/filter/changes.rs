@@ -7,13 +7,6 @@ use crate::x86::support::*;
 
 const NEEDS: &[Need] = &[needs::EXACT];
 
-pub const CASES: &[Case] = &[
-    case!(Filter, lifting_a_denial_restarts_counter).needs(NEEDS).sweep(sweep::generations).also_emulated(),
-    case!(Filter, new_denial_stops_counter).needs(NEEDS).sweep(sweep::generations).also_emulated(),
-    case!(Filter, reaches_a_running_vcpu).needs(NEEDS),
-    case!(Filter, reaches_every_vcpu_of_its_vm_only).needs(NEEDS),
-];
-
 const BRANCHES: u32 = 100;
 
 /// The last general counter on branches, and fixed counter 0: a wrong mask of counters misses one of them.
@@ -45,6 +38,7 @@ fn expect_still(count: Count) {
 }
 
 /// A counter that was programmed under a denial counts as soon as that is lifted, with no write by the guest.
+#[case(needs = NEEDS, sweep = sweep::generations, also_emulated)]
 fn lifting_a_denial_restarts_counter(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, watched(pmu), |g, meter, counting| {
         install(g, denial(pmu));
@@ -58,6 +52,7 @@ fn lifting_a_denial_restarts_counter(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A running counter stops as soon as its event is denied, and keeps what it had counted.
+#[case(needs = NEEDS, sweep = sweep::generations, also_emulated)]
 fn new_denial_stops_counter(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, watched(pmu), |g, meter, counting| {
         install(g, denying(pmu, []));
@@ -71,6 +66,7 @@ fn new_denial_stops_counter(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A filter that is set while a vCPU is in the guest applies to it by the time that the ioctl returns.
+#[case(needs = NEEDS)]
 fn reaches_a_running_vcpu(pmu: &Pmu, g: &mut Guest) {
     const LONG: u32 = 20_000;
     Meter::each(pmu, g, [Counting::first(pmu, Event::Branches)], |g, meter, counting| {
@@ -87,6 +83,7 @@ fn reaches_a_running_vcpu(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A filter applies to the other vCPUs of its VM, those that have run and those made later, and to no other VM.
+#[case(needs = NEEDS)]
 fn reaches_every_vcpu_of_its_vm_only(pmu: &Pmu, g: &mut Guest) {
     let counting = Counting::first(pmu, Event::Branches);
     let mut peer = |vm| {

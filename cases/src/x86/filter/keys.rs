@@ -5,9 +5,8 @@ use pmucheck_guest::x86::EventFilter;
 use super::install;
 use crate::x86::support::*;
 
-pub const CASES: &[Case] = &[case!(Filter, only_event_and_unit_mask_are_compared).needs(&[needs::EXACT])];
-
 /// A counter mask, edge, invert or a TSX bit in a select does not keep it from matching its entry.
+#[case(needs = [needs::EXACT])]
 fn only_event_and_unit_mask_are_compared(pmu: &Pmu, g: &mut Guest) {
     let plain = Counting::first(pmu, Event::Branches);
     let masked = plain.with(|select| select.with_counter_mask(1));

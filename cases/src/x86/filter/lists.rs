@@ -9,19 +9,6 @@ use crate::x86::support::*;
 
 const NEEDS: &[Need] = &[needs::EXACT];
 
-pub const CASES: &[Case] = &[
-    case!(Filter, allow_list).needs(NEEDS).sweep(sweep::generations).also_emulated(),
-    case!(Filter, deny_list).needs(NEEDS).sweep(sweep::generations).also_emulated(),
-    case!(Filter, applies_to_every_counter).needs(NEEDS),
-    case!(Filter, masked_entries).needs(NEEDS).also_emulated(),
-    case!(Filter, fixed_bitmap).needs(&[needs::FIXED]).also_emulated(),
-    case!(Filter, denied_fixed_counter_stays_denied).needs(&[needs::FIXED]),
-    case!(Filter, denied_event_ignores_emulation).needs(NEEDS).also_emulated(),
-    case!(Filter, denied_counter_does_not_overflow).needs(NEEDS).also_emulated(),
-    case!(Filter, bad_filters_are_refused).needs(NEEDS),
-    case!(Filter, bad_masked_entries_are_refused),
-];
-
 /// The exact events, and two that differ only in their unit mask.
 fn witnesses(pmu: &Pmu) -> Vec<(Event, Encoding)> {
     let events = [Event::Instructions, Event::Branches, Event::LlcReferences, Event::LlcMisses].into_iter();
@@ -77,16 +64,19 @@ fn plain_lists(pmu: &Pmu, g: &mut Guest, action: u32) {
 }
 
 /// Under an allow list, the listed events count exactly and all others stand still.
+#[case(needs = NEEDS, sweep = sweep::generations, also_emulated)]
 fn allow_list(pmu: &Pmu, g: &mut Guest) {
     plain_lists(pmu, g, EventFilter::ALLOW);
 }
 
 /// Under a deny list, the listed events stand still and all others count exactly.
+#[case(needs = NEEDS, sweep = sweep::generations, also_emulated)]
 fn deny_list(pmu: &Pmu, g: &mut Guest) {
     plain_lists(pmu, g, EventFilter::DENY);
 }
 
 /// A denied event stands still on every general counter, whose select still reads as it was written.
+#[case(needs = NEEDS)]
 fn applies_to_every_counter(pmu: &Pmu, g: &mut Guest) {
     install(g, denying(pmu, [Event::Branches]));
     Meter::each(pmu, g, Counting::everywhere(pmu, Event::Branches), |g, meter, Counting { counter, select, .. }| {
@@ -103,6 +93,7 @@ fn applies_to_every_counter(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A masked list names an event if one of its include entries matches it and none of its exclude entries does.
+#[case(needs = NEEDS, also_emulated)]
 fn masked_entries(pmu: &Pmu, g: &mut Guest) {
     let events: Vec<_> = witnesses(pmu).into_iter().map(|(_, encoding)| encoding.event).collect();
     // The mask, the match, and whether it excludes. The witnesses' unit masks are 0, 0x4F and 0x41.
@@ -146,6 +137,7 @@ fn masked_entries(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// The bitmap alone decides whether a fixed counter counts: the list of events does not.
+#[case(needs = [needs::FIXED], also_emulated)]
 fn fixed_bitmap(pmu: &Pmu, g: &mut Guest) {
     let own_events = || Counting::fixed(pmu).filter_map(|counting| pmu.encoding(counting.event));
     let bitmaps =
@@ -174,6 +166,7 @@ fn fixed_bitmap(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A denied fixed counter stays still when the guest changes its neighbours' fields in IA32_FIXED_CTR_CTRL.
+#[case(needs = [needs::FIXED])]
 fn denied_fixed_counter_stays_denied(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, Counting::fixed(pmu), |g, meter, counting| {
         install(g, denying(pmu, []).with_fixed_counters(1 << counting.counter.index()));
@@ -190,6 +183,7 @@ fn denied_fixed_counter_stays_denied(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A counter that has counted an allowed event gains nothing from emulated instructions once it is given a denied one.
+#[case(needs = NEEDS, also_emulated)]
 fn denied_event_ignores_emulation(pmu: &Pmu, g: &mut Guest) {
     install(g, denying(pmu, [Event::Instructions]));
     Meter::each(pmu, g, Counting::everywhere(pmu, Event::Branches), |g, meter, Counting { counter, .. }| {
@@ -205,6 +199,7 @@ fn denied_event_ignores_emulation(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A denied counter that is about to wrap keeps its value, sets no status bit and raises no interrupt.
+#[case(needs = NEEDS, also_emulated)]
 fn denied_counter_does_not_overflow(pmu: &Pmu, g: &mut Guest) {
     install(g, denying(pmu, [Event::Branches, Event::Instructions]).with_fixed_counters(u32::MAX));
     g.accept_overflow_interrupts(Delivery::Vector);
@@ -221,6 +216,7 @@ fn denied_counter_does_not_overflow(pmu: &Pmu, g: &mut Guest) {
 
 /// An unknown action or flag and an over-long list are refused, and leave the old filter in force.
 /// A plain entry with stray bits is accepted and matches nothing.
+#[case(needs = NEEDS)]
 fn bad_filters_are_refused(pmu: &Pmu, g: &mut Guest) {
     let branches = pmu.encoding(Event::Branches).map_or(0, Encoding::bits);
     let open = denying(pmu, []);
@@ -245,6 +241,7 @@ fn bad_filters_are_refused(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A masked entry is refused for each bit outside its fields, which on Intel include no high event bits.
+#[case]
 fn bad_masked_entries_are_refused(pmu: &Pmu, g: &mut Guest) {
     let event = if pmu.is_intel() { 0xff } else { 0xfff };
     let fields = MaskedEntry { event, umask_mask: 0xff, umask_match: 0xff, exclude: true };

@@ -4,11 +4,6 @@ use pmucheck_guest::x86::MsrFilter;
 
 use crate::x86::support::*;
 
-pub const CASES: &[Case] = &[
-    case!(Filter, msr_filter_denies_reads).sweep(sweep::generations).also_emulated(),
-    case!(Filter, msr_filter_denies_writes).sweep(sweep::generations).also_emulated(),
-];
-
 /// Fills the registers, and returns each with its value and whether it is in this half of them.
 fn half_of_registers(pmu: &Pmu, g: &mut Guest, half: usize) -> Vec<(Msr, u64, bool)> {
     let registers = state_registers(pmu);
@@ -22,6 +17,7 @@ fn denied(registers: &[(Msr, u64, bool)]) -> Vec<Msr> {
 }
 
 /// A read of a denied register raises #GP. Writes to it, reads of the others, RDPMC and the host's reads go on working.
+#[case(sweep = sweep::generations, also_emulated)]
 fn msr_filter_denies_reads(pmu: &Pmu, g: &mut Guest) {
     for half in 0..2 {
         let registers = half_of_registers(pmu, g, half);
@@ -42,6 +38,7 @@ fn msr_filter_denies_reads(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A write to a denied register raises #GP and changes nothing. Reads, and the host's writes, go on working.
+#[case(sweep = sweep::generations, also_emulated)]
 fn msr_filter_denies_writes(pmu: &Pmu, g: &mut Guest) {
     for half in 0..2 {
         let registers = half_of_registers(pmu, g, half);

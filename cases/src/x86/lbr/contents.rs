@@ -16,17 +16,6 @@ const COUNTS_INSERTS: Need = Need("needs a general counter and the LBR inserts e
     pmu.general_bits() != 0 && pmu.events().contains(Event::LbrInserts)
 });
 
-pub const CASES: &[Case] = &[
-    case!(Lbr, sources_and_targets).needs(&[OFFERED]),
-    case!(Lbr, order_and_wrap).needs(&[OFFERED]),
-    case!(Lbr, interrupt_and_return).needs(&[OFFERED]),
-    case!(Lbr, emulated_branches).needs(&[OFFERED]),
-    case!(Lbr, mispredict_flag).needs(&[OFFERED, HAS_FLAG]),
-    case!(Lbr, mispredicted_addresses_are_clean).needs(&[OFFERED]),
-    case!(Lbr, branch_types).needs(&[OFFERED, ARCHITECTURAL, HAS_TYPES]),
-    case!(Lbr, inserts_equal_records).needs(&[OFFERED, COUNTS_INSERTS]),
-];
-
 const FORMATS: Basis =
     Basis::Architecture("Intel SDM vol. 3B, \"LBR Stack and Intel 64 Processors\" and IA32_LBR_x_INFO");
 const PREDICTION: Basis = Basis::Heuristic(
@@ -34,6 +23,7 @@ const PREDICTION: Basis = Basis::Heuristic(
 );
 
 /// A taken branch of any kind adds one record, with its own address and its target's. One that is not taken adds none.
+#[case(needs = [OFFERED])]
 fn sources_and_targets(pmu: &Pmu, g: &mut Guest) {
     let mut recorder = Recorder::start(pmu, g, Settings::EVERYTHING);
     for class in BranchClass::ALL {
@@ -45,6 +35,7 @@ fn sources_and_targets(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// At every depth, the records are in the order of their branches, and a full stack drops its oldest for a new one.
+#[case(needs = [OFFERED])]
 fn order_and_wrap(pmu: &Pmu, g: &mut Guest) {
     let mut recorder = Recorder::start(pmu, g, Settings::EVERYTHING);
     for depth in recorder.stack.depths() {
@@ -60,6 +51,7 @@ fn order_and_wrap(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// The way into an interrupt handler and the IRET out of it are recorded.
+#[case(needs = [OFFERED])]
 fn interrupt_and_return(pmu: &Pmu, g: &mut Guest) {
     let recorder = Recorder::start(pmu, g, Settings::EVERYTHING);
     let interrupt = g.here();
@@ -85,6 +77,7 @@ fn interrupt_and_return(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A branch that the hypervisor emulates is recorded like any other.
+#[case(needs = [OFFERED])]
 fn emulated_branches(pmu: &Pmu, g: &mut Guest) {
     let recorder = Recorder::start(pmu, g, Settings::EVERYTHING);
     g.with_emulation(true, |g| (0..2).for_each(|_| g.jump_over(Code::Jmp_rel32_64, |g| g.asm(|a| a.ud2()))));
@@ -138,6 +131,7 @@ fn flags_among<'a>(g: &mut Guest, records: impl Iterator<Item = &'a Record>, nam
 
 /// The mispredict flag is set for jumps that cannot be guessed, and clear for a plain loop. On Knights Landing it is
 /// in the source's top bit, although the format has none.
+#[case(needs = [OFFERED, HAS_FLAG])]
 fn mispredict_flag(pmu: &Pmu, g: &mut Guest) {
     let recorder = Recorder::start(pmu, g, Settings::EVERYTHING);
     branches::repeat(g, 1_000, |_| ());
@@ -152,6 +146,7 @@ fn mispredict_flag(pmu: &Pmu, g: &mut Guest) {
 
 /// A misprediction changes no bit of an address but the flag that the format or the profile's quirk puts there, and
 /// sets no transaction flag.
+#[case(needs = [OFFERED])]
 fn mispredicted_addresses_are_clean(pmu: &Pmu, g: &mut Guest) {
     let recorder = Recorder::start(pmu, g, Settings::EVERYTHING);
     let Guesses { records, jump, first_place, back } = Guesses::record(g, &recorder);
@@ -167,6 +162,7 @@ fn mispredicted_addresses_are_clean(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// An architectural record names the kind of its branch.
+#[case(needs = [OFFERED, ARCHITECTURAL, HAS_TYPES])]
 fn branch_types(pmu: &Pmu, g: &mut Guest) {
     let recorder = Recorder::start(pmu, g, Settings::EVERYTHING);
     let taken = take_each(g, BranchClass::ALL);
@@ -180,6 +176,7 @@ fn branch_types(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// The LBR inserts event counts the records that are written, also past the depth, and no branch that is left out.
+#[case(needs = [OFFERED, COUNTS_INSERTS])]
 fn inserts_equal_records(pmu: &Pmu, g: &mut Guest) {
     const PASSES: u32 = 100;
     let is_filtering = stack(pmu).filters.classes;

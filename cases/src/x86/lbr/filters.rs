@@ -15,14 +15,6 @@ const FREEZES: Need = Need("needs version 2, or version 4 for architectural reco
     pmu.version >= if stack(pmu).is_architectural { 4 } else { 2 }
 });
 
-pub const CASES: &[Case] = &[
-    case!(Lbr, only_while_enabled).needs(&[OFFERED]),
-    case!(Lbr, ring_filter).needs(&[OFFERED, BY_RING]),
-    case!(Lbr, branch_filter).needs(&[OFFERED, BY_CLASS]),
-    case!(Lbr, call_stack).needs(&[OFFERED, BY_RING, CALL_STACK]),
-    case!(Lbr, freeze_on_interrupt).needs(&[OFFERED, needs::EXACT, FREEZES]).sweep(sweep::generations),
-];
-
 const FILTERS: Basis = Basis::Architecture("Intel SDM vol. 3B, \"Filtering of Last Branch Records\" and IA32_LBR_CTL");
 const CALL_STACK_MODE: Basis = Basis::Architecture(
     "Intel SDM vol. 3B, \"Last Branch, Call Stack, Interrupt, and Exception Recording\" and \"Call-Stack Mode\"",
@@ -30,6 +22,7 @@ const CALL_STACK_MODE: Basis = Basis::Architecture(
 const FREEZING: Basis = Basis::Architecture("Intel SDM vol. 3B, \"Freezing LBR and Performance Counters on PMI\"");
 
 /// No branch is recorded while the enable bit is clear, and recording goes on when it is set again.
+#[case(needs = [OFFERED])]
 fn only_while_enabled(pmu: &Pmu, g: &mut Guest) {
     let mut recorder = Recorder::start(pmu, g, Settings::EVERYTHING);
     recorder.switch(g, false);
@@ -41,6 +34,7 @@ fn only_while_enabled(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Branches in ring 0 and in ring 3 are each recorded only if the filter admits their ring.
+#[case(needs = [OFFERED, BY_RING])]
 fn ring_filter(pmu: &Pmu, g: &mut Guest) {
     // What a change of ring records differs between generations, so far branches are left out.
     let near = Settings::without(BranchClass::Far);
@@ -60,6 +54,7 @@ fn ring_filter(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Each bit of the branch filter admits its own kind of branch and no other.
+#[case(needs = [OFFERED, BY_CLASS])]
 fn branch_filter(pmu: &Pmu, g: &mut Guest) {
     use BranchClass::{Conditional, Far};
     let mut recorder = Recorder::start(pmu, g, Settings::EVERYTHING);
@@ -74,6 +69,7 @@ fn branch_filter(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// In call-stack mode the records are the calls that have not returned, without those of zero length.
+#[case(needs = [OFFERED, BY_RING, CALL_STACK])]
 fn call_stack(pmu: &Pmu, g: &mut Guest) {
     use BranchClass::{Call, IndirectCall, Jump, Return};
     let mut settings = Settings::only([Call, IndirectCall, Return]);
@@ -95,6 +91,7 @@ fn call_stack(pmu: &Pmu, g: &mut Guest) {
 
 /// With FREEZE_LBRS_ON_PMI, an overflow interrupt stops the records before its own delivery, until software lets them
 /// go on. Version 4 shows that in the global status, and earlier ones clear the enable bit. Without it, nothing stops.
+#[case(needs = [OFFERED, needs::EXACT, FREEZES], sweep = sweep::generations)]
 fn freeze_on_interrupt(pmu: &Pmu, g: &mut Guest) {
     const PERIOD: u32 = 200;
     let frozen = Global::new().with_lbr_frozen(true).into_bits();

@@ -8,16 +8,10 @@ use super::recorder::{Recorder, Settings};
 use super::{ARCHITECTURAL, OFFERED, RECORDS, WRITABLE, stack};
 use crate::x86::support::*;
 
-pub const CASES: &[Case] = &[
-    case!(Lbr, absent_unless_offered).without_pmu().needs(&[needs::INTEL]).sweep(sweep::without_lbr),
-    case!(Lbr, software_restores_records).needs(&[OFFERED, WRITABLE]),
-    case!(Lbr, depth_register).needs(&[OFFERED, ARCHITECTURAL]),
-    case!(Lbr, control_reserved_bits).needs(&[OFFERED, ARCHITECTURAL]),
-];
-
 const DEPTH: Basis = Basis::Architecture("Intel SDM vol. 3B, \"Last Branch Records\": \"Depth\"");
 
 /// The registers of a kind of branch records that the guest is not offered do not exist.
+#[case(without_pmu, needs = [needs::INTEL], sweep = sweep::without_lbr)]
 fn absent_unless_offered(pmu: &Pmu, g: &mut Guest) {
     let is_architectural = matches!(pmu.lbr, Some(Lbr::Architectural(_)));
     if !is_architectural {
@@ -35,6 +29,7 @@ fn absent_unless_offered(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Software can write every record and the top of the stack, as a context switch does, and recording goes on from there.
+#[case(needs = [OFFERED, WRITABLE])]
 fn software_restores_records(pmu: &Pmu, g: &mut Guest) {
     const TOP: u32 = 5;
     let mut recorder = Recorder::start(pmu, g, Settings::EVERYTHING);
@@ -57,6 +52,7 @@ fn software_restores_records(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// IA32_LBR_DEPTH takes the enumerated depths and no others, and each write that it takes clears the records.
+#[case(needs = [OFFERED, ARCHITECTURAL])]
 fn depth_register(pmu: &Pmu, g: &mut Guest) {
     let recorder = Recorder::start(pmu, g, Settings::EVERYTHING);
     let depths: Vec<_> = recorder.stack.depths().collect();
@@ -76,6 +72,7 @@ fn depth_register(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// IA32_LBR_CTL keeps the bits that CPUID enumerates, and any other bit raises #GP.
+#[case(needs = [OFFERED, ARCHITECTURAL])]
 fn control_reserved_bits(pmu: &Pmu, g: &mut Guest) {
     let filters = stack(pmu).filters;
     let rings = LbrControl::new().with_enable(true).with_os(filters.rings).with_user(filters.rings);

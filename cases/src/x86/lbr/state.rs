@@ -8,17 +8,6 @@ use super::recorder::{Recorder, Settings};
 use super::{OFFERED, RECORDS, WRITABLE, stack};
 use crate::x86::support::*;
 
-pub const CASES: &[Case] = &[
-    case!(Lbr, exits_leave_no_trace).needs(&[OFFERED]),
-    case!(Lbr, stopped_records_outlast_a_halt).needs(&[OFFERED]),
-    case!(Lbr, records_outlast_a_gap).needs(&[OFFERED, WRITABLE]),
-    case!(Lbr, new_vcpu_sees_no_records).needs(&[OFFERED]),
-    case!(Lbr, new_vcpu_has_no_filter).needs(&[OFFERED, FILTERS]),
-    case!(Lbr, each_vcpu_has_its_own).needs(&[OFFERED]),
-    case!(Lbr, ending_vcpu_leaves_no_records).needs(&[OFFERED]),
-    case!(Lbr, records_survive_migration).needs(&[OFFERED, WRITABLE]),
-];
-
 const FILTERS: Need = Need("needs the branch filter", |pmu| stack(pmu).filters.classes);
 const NO_LEAK: Basis =
     Basis::Kvm("intel_pmu_handle_lbr_msrs_access: a guest reads zero in place of records that are not its own");
@@ -36,6 +25,7 @@ fn expect_recording(g: &mut Guest, recorder: &mut Recorder, settings: Settings, 
 }
 
 /// After any kind of VM exit, every record is still the guest's own: none has a host address, and none is lost.
+#[case(needs = [OFFERED])]
 fn exits_leave_no_trace(pmu: &Pmu, g: &mut Guest) {
     let services = g.platform().services;
     let exits: [(_, _, fn(&mut Guest)); 3] = [
@@ -56,6 +46,7 @@ fn exits_leave_no_trace(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Records that were stopped, as for reading them, are still there after the CPU has waited in HLT.
+#[case(needs = [OFFERED])]
 fn stopped_records_outlast_a_halt(pmu: &Pmu, g: &mut Guest) {
     let recorder = Recorder::start(pmu, g, Settings::EVERYTHING);
     let taken = jumps(g, 2);
@@ -69,6 +60,7 @@ fn stopped_records_outlast_a_halt(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// The records behind an empty one, as software leaves them halfway through a restore, outlast an exit to user space.
+#[case(needs = [OFFERED, WRITABLE])]
 fn records_outlast_a_gap(pmu: &Pmu, g: &mut Guest) {
     let mut recorder = Recorder::start(pmu, g, Settings::EVERYTHING);
     recorder.rewind(g);
@@ -92,6 +84,7 @@ fn in_new_vm<T>(pmu: &Pmu, g: &mut Guest, look: impl FnOnce(&mut Guest) -> T) ->
 }
 
 /// A new vCPU finds every record empty, with no address of the host or of the guest that ran before it.
+#[case(needs = [OFFERED])]
 fn new_vcpu_sees_no_records(pmu: &Pmu, g: &mut Guest) {
     let stack = stack(pmu);
     in_new_vm(pmu, g, |g| {
@@ -113,6 +106,7 @@ fn new_vcpu_sees_no_records(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A new vCPU's filter is clear, whatever the guest that ran before it had set.
+#[case(needs = [OFFERED, FILTERS])]
 fn new_vcpu_has_no_filter(pmu: &Pmu, g: &mut Guest) {
     const CLEARED_AT_RESET: Basis =
         Basis::Architecture("Intel SDM vol. 3B, \"Filtering of Last Branch Records\" and IA32_LBR_CTL: zero at reset");
@@ -121,6 +115,7 @@ fn new_vcpu_has_no_filter(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Two vCPUs that take turns on one host CPU each keep their own records and filter.
+#[case(needs = [OFFERED])]
 fn each_vcpu_has_its_own(pmu: &Pmu, g: &mut Guest) {
     let around = |g: &mut Guest, name: &str, settings: Settings, other_turn: &dyn Fn(&mut Guest)| {
         let mut recorder = Recorder::start(pmu, g, settings);
@@ -137,6 +132,7 @@ fn each_vcpu_has_its_own(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// When another VM's vCPU ends on the same host CPU, a vCPU keeps its own records and gets none of the other's.
+#[case(needs = [OFFERED])]
 fn ending_vcpu_leaves_no_records(pmu: &Pmu, g: &mut Guest) {
     let (peer, last_of_peer) = g.peer(PeerVm::Other, |g| {
         // All of them: host perf takes an empty record as a sign that it has to restore.
@@ -156,6 +152,7 @@ fn ending_vcpu_leaves_no_records(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A VMM can save the records and their controls, and in the new VM they are the same and recording goes on.
+#[case(needs = [OFFERED, WRITABLE])]
 fn records_survive_migration(pmu: &Pmu, g: &mut Guest) {
     let settings = no_conditional_branches(pmu);
     let mut recorder = Recorder::start(pmu, g, settings);

@@ -2,24 +2,13 @@
 
 use super::*;
 
-pub const CASES: &[Case] = &[
-    case!(Nested, inner_guest_counts)
-        .needs(&[needs::EXACT])
-        .sweep(sweep::generations)
-        .also_emulated()
-        .seen_to_fail("Linux 7.3 in the lab on all-events, mediated, unchanged, under --strict, at version 1"),
-    case!(Nested, counts_across_exits)
-        .needs(COUNTERS)
-        .sweep(sweep::generations)
-        .also_emulated()
-        .seen_to_fail("Linux 7.3 in the lab on zen4, mediated, with nested_svm_vmrun changed not to count VMRUN"),
-    case!(Nested, rings_of_inner_guest)
-        .needs(COUNTERS)
-        .also_emulated()
-        .seen_to_fail("Linux 6.12 in the lab on zen4, unchanged"),
-];
-
 /// An inner guest that programs the counters itself counts its instructions and branches exactly.
+#[case(
+    needs = [needs::EXACT],
+    sweep = sweep::generations,
+    also_emulated,
+    seen_to_fail = "Linux 7.3 in the lab on all-events, mediated, unchanged, under --strict, at version 1"
+)]
 fn inner_guest_counts(pmu: &Pmu, g: &mut Guest) {
     Hypervisor::start(g).run(g, |g| {
         with_exact_meters(pmu, g, |g, meter| {
@@ -40,6 +29,12 @@ fn inner_guest_counts(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Counters that run through several entries and exits count all that both levels execute, and nothing of the host's.
+#[case(
+    needs = COUNTERS,
+    sweep = sweep::generations,
+    also_emulated,
+    seen_to_fail = "Linux 7.3 in the lab on zen4, mediated, with nested_svm_vmrun changed not to count VMRUN"
+)]
 fn counts_across_exits(pmu: &Pmu, g: &mut Guest) {
     const TRIPS: u32 = 3;
     let inner = Hypervisor::start(g);
@@ -69,6 +64,7 @@ fn counts_across_exits(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// An inner guest in ring 3 is all that a counter for user mode counts, and one for ring 0 counts only its hypervisor.
+#[case(needs = COUNTERS, also_emulated, seen_to_fail = "Linux 6.12 in the lab on zen4, unchanged")]
 fn rings_of_inner_guest(pmu: &Pmu, g: &mut Guest) {
     let mut inner = Hypervisor::start(g);
     for user in [true, false] {

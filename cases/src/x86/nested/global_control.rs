@@ -4,29 +4,6 @@ use super::*;
 
 const NEEDS: &[Need] = &[needs::INTEL, needs::GLOBAL];
 
-pub const CASES: &[Case] = &[
-    case!(Nested, entry_loads_global_ctrl)
-        .needs(NEEDS)
-        .seen_to_fail("Linux 7.3 in the lab on all-events, with prepare_vmcs02 changed to load zero"),
-    case!(Nested, exit_loads_global_ctrl).needs(NEEDS).seen_to_fail(
-        "Linux 7.3 in the lab on all-events, with nested_vmx_check_host_state changed to accept every value",
-    ),
-    case!(Nested, global_ctrl_loads_without_pmu)
-        .without_pmu()
-        .needs(&[needs::INTEL])
-        .sweep(sweep::version_zero)
-        .seen_to_fail(
-            "Linux 7.3 in the lab on all-events, with nested_vmx_check_host_state changed to accept every value",
-        ),
-    case!(Nested, global_ctrl_loads_switch_counters)
-        .needs(&[needs::INTEL, needs::GLOBAL, needs::EXACT])
-        .also_emulated()
-        .seen_to_fail("Linux 7.3 in the lab on all-events, with prepare_vmcs02 changed to load zero"),
-    case!(Nested, global_ctrl_carries_over)
-        .needs(&[needs::GLOBAL, needs::EXACT])
-        .seen_to_fail("Linux 7.3 in the lab on all-events, mediated, unchanged, under --strict"),
-];
-
 const ENTRY: Basis = Basis::Architecture(
     "Intel SDM vol. 3C, \"Checks on\" and \"Loading Guest Control Registers, Debug Registers, and MSRs\"",
 );
@@ -59,6 +36,7 @@ fn each_bit(pmu: &Pmu, g: &mut Guest, controls: Controls, check: impl Fn(&mut Gu
 
 /// With its control on, a VM entry loads each counter's bit, and fails as invalid guest state on each reserved one.
 /// With it off, the field is ignored.
+#[case(needs = NEEDS, seen_to_fail = "Linux 7.3 in the lab on all-events, with prepare_vmcs02 changed to load zero")]
 fn entry_loads_global_ctrl(pmu: &Pmu, g: &mut Guest) {
     each_bit(pmu, g, loading(true, false), |g, inner, field, after| {
         inner.set_global_control(g, field, 0);
@@ -74,6 +52,10 @@ fn entry_loads_global_ctrl(pmu: &Pmu, g: &mut Guest) {
 
 /// With its control on, a VM exit loads each counter's bit, and each reserved one fails the entry as invalid host
 /// state. With it off, the field is ignored.
+#[case(
+    needs = NEEDS,
+    seen_to_fail = "Linux 7.3 in the lab on all-events, with nested_vmx_check_host_state changed to accept every value"
+)]
 fn exit_loads_global_ctrl(pmu: &Pmu, g: &mut Guest) {
     each_bit(pmu, g, loading(false, true), |g, inner, field, after| {
         inner.set_global_control(g, 0, field);
@@ -86,6 +68,12 @@ fn exit_loads_global_ctrl(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Without a PMU, an entry and an exit may load zero and nothing else.
+#[case(
+    without_pmu,
+    needs = [needs::INTEL],
+    sweep = sweep::version_zero,
+    seen_to_fail = "Linux 7.3 in the lab on all-events, with nested_vmx_check_host_state changed to accept every value"
+)]
 fn global_ctrl_loads_without_pmu(pmu: &Pmu, g: &mut Guest) {
     if pmu.exists() {
         g.with_pmu_disabled();
@@ -104,6 +92,11 @@ fn global_ctrl_loads_without_pmu(pmu: &Pmu, g: &mut Guest) {
 
 /// Counters that an entry starts and an exit stops count exactly the inner guest. The other way round, they count none
 /// of it.
+#[case(
+    needs = [needs::INTEL, needs::GLOBAL, needs::EXACT],
+    also_emulated,
+    seen_to_fail = "Linux 7.3 in the lab on all-events, with prepare_vmcs02 changed to load zero"
+)]
 fn global_ctrl_loads_switch_counters(pmu: &Pmu, g: &mut Guest) {
     let mut inner = Hypervisor::start(g);
     inner.configure(g, loading(true, true));
@@ -129,6 +122,10 @@ fn global_ctrl_loads_switch_counters(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Where nothing loads the global control, counters that one level starts or stops stay so in the other.
+#[case(
+    needs = [needs::GLOBAL, needs::EXACT],
+    seen_to_fail = "Linux 7.3 in the lab on all-events, mediated, unchanged, under --strict"
+)]
 fn global_ctrl_carries_over(pmu: &Pmu, g: &mut Guest) {
     let inner = Hypervisor::start(g);
     with_exact_meters(pmu, g, |g, meter| {

@@ -13,19 +13,6 @@ const NEEDS: &[Need] = &[
 const ALWAYS_DISABLED: &str =
     "Linux 7.3 in the lab on zen4, mediated, with amd_pmc_is_disabled_in_current_mode changed to return true";
 
-pub const CASES: &[Case] = &[
-    case!(Nested, host_guest_bits_follow_mode)
-        .needs(NEEDS)
-        .sweep(sweep::generations)
-        .also_emulated()
-        .seen_to_fail(ALWAYS_DISABLED),
-    case!(Nested, host_guest_bits_split_count)
-        .needs(NEEDS)
-        .seen_to_fail("Linux 7.3 in the lab on zen4, mediated, with nested_svm_vmrun changed not to count VMRUN"),
-    case!(Nested, host_guest_bits_change_while_counting).needs(NEEDS).seen_to_fail(ALWAYS_DISABLED),
-    case!(Nested, host_guest_bits_obey_filter).needs(NEEDS).also_emulated().seen_to_fail(ALWAYS_DISABLED),
-];
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Mode {
     SvmOff,
@@ -79,6 +66,7 @@ fn expect_mode(g: &mut Guest, countings: &[Counting], mode: Mode) {
 
 /// Running counters follow EFER.SVME, VMRUN and #VMEXIT. GuestOnly counts in the inner guest, HostOnly in its
 /// hypervisor, and neither counts while SVM is off.
+#[case(needs = NEEDS, sweep = sweep::generations, also_emulated, seen_to_fail = ALWAYS_DISABLED)]
 fn host_guest_bits_follow_mode(pmu: &Pmu, g: &mut Guest) {
     let meter = four_counters(pmu, g, Event::Instructions);
     let expect = |g: &mut Guest, when, mode| {
@@ -96,6 +84,10 @@ fn host_guest_bits_follow_mode(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Over a VMRUN and its exit, GuestOnly counts exactly the inner guest and VMRUN itself, and HostOnly exactly the rest.
+#[case(
+    needs = NEEDS,
+    seen_to_fail = "Linux 7.3 in the lab on zen4, mediated, with nested_svm_vmrun changed not to count VMRUN"
+)]
 fn host_guest_bits_split_count(pmu: &Pmu, g: &mut Guest) {
     let inner = Hypervisor::start(g);
     for event in [Event::Instructions, Event::Branches] {
@@ -129,6 +121,7 @@ fn host_guest_bits_split_count(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A write of either bit reads back and takes effect at once on a running counter, at both levels.
+#[case(needs = NEEDS, seen_to_fail = ALWAYS_DISABLED)]
 fn host_guest_bits_change_while_counting(pmu: &Pmu, g: &mut Guest) {
     let inner = Hypervisor::start(g);
     let plain = Counting::first(pmu, Event::Instructions);
@@ -150,6 +143,7 @@ fn host_guest_bits_change_while_counting(pmu: &Pmu, g: &mut Guest) {
 
 /// The host's event filter stops a counter whatever the bits and the level, and lifting it starts only those that the
 /// bits allow.
+#[case(needs = NEEDS, also_emulated, seen_to_fail = ALWAYS_DISABLED)]
 fn host_guest_bits_obey_filter(pmu: &Pmu, g: &mut Guest) {
     let inner = Hypervisor::start(g);
     let meter = four_counters(pmu, g, Event::Instructions);

@@ -4,24 +4,14 @@ use super::*;
 use crate::Tier;
 use crate::x86::sweep::{CraftedCpuid, Grid, grid};
 
-pub const CASES: &[Case] = &[
-    case!(Nested, msrs_are_shared)
-        .sweep(sweep::generations)
-        .seen_to_fail("Linux 7.3 in the lab on skylake-sp, mediated, unchanged, under --strict"),
-    case!(Nested, msr_bitmap).sweep(sweep::generations).also_emulated().seen_to_fail(
-        "Linux 7.3 in the lab on zen4, mediated, \
-         with nested_svm_merge_msrpm changed to ignore the inner hypervisor's map",
-    ),
-    case!(Nested, hidden_counters_stay_hidden).only_on(fewer_counters).seen_to_fail(
-        "Linux 7.3 in the lab on zen4, mediated, \
-         with nested_svm_merge_msrpm changed to ignore KVM's own map",
-    ),
-];
-
 const BITMAP: Basis =
     Basis::Architecture("Intel SDM vol. 3C, \"MSR-Bitmap Address\"; AMD APM vol. 2, \"MSR Intercepts\"");
 
 /// Where nothing is intercepted, the inner guest reads what its hypervisor wrote to each register, and the reverse.
+#[case(
+    sweep = sweep::generations,
+    seen_to_fail = "Linux 7.3 in the lab on skylake-sp, mediated, unchanged, under --strict"
+)]
 fn msrs_are_shared(pmu: &Pmu, g: &mut Guest) {
     let inner = Hypervisor::start(g);
     let registers = state_registers(pmu);
@@ -47,6 +37,12 @@ fn msrs_are_shared(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Each register's bit in the MSR bitmap makes just that read or that write exit, and a write that exits has no effect.
+#[case(
+    sweep = sweep::generations,
+    also_emulated,
+    seen_to_fail = "Linux 7.3 in the lab on zen4, mediated, \
+        with nested_svm_merge_msrpm changed to ignore the inner hypervisor's map"
+)]
 fn msr_bitmap(pmu: &Pmu, g: &mut Guest) {
     let mut inner = Hypervisor::start(g);
     let mut expect_exit = |g: &mut Guest, access, msr, first: &dyn Fn(&mut Guest)| {
@@ -85,6 +81,11 @@ fn fewer_counters(base: &Pmu, _: Tier) -> Vec<CraftedCpuid> {
 }
 
 /// A hypervisor that passes every register through gives its guest none of the host's counters that it lacks itself.
+#[case(
+    only_on = fewer_counters,
+    seen_to_fail = "Linux 7.3 in the lab on zen4, mediated, \
+        with nested_svm_merge_msrpm changed to ignore KVM's own map"
+)]
 fn hidden_counters_stay_hidden(pmu: &Pmu, g: &mut Guest) {
     let host = &g.platform().offer;
     let mut inner = Hypervisor::start(g);

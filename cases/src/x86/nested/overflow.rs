@@ -3,16 +3,6 @@
 use super::*;
 use crate::x86::overflow::{overflow_once, take_status, wait_for_skid};
 
-pub const CASES: &[Case] = &[
-    case!(Nested, overflow_interrupts_inner_guest)
-        .needs(COUNTERS)
-        .also_emulated()
-        .seen_to_fail("Linux 7.3 in the lab on zen4, with svm_check_nested_events changed to exit for every interrupt"),
-    case!(Nested, overflow_exits).needs(COUNTERS).also_emulated().seen_to_fail(
-        "Linux 7.3 in the lab on zen4, with svm_check_nested_events changed to report an interrupt as an NMI",
-    ),
-];
-
 const INTERRUPTS: Basis =
     Basis::Architecture("Intel SDM vol. 3C, \"Other Causes of VM Exits\"; AMD APM vol. 2, \"Interrupt Intercepts\"");
 
@@ -41,6 +31,11 @@ fn interrupts_by_now(g: &mut Guest, delivery: Delivery) -> Value {
 
 /// Where interrupts do not exit, an overflow raises exactly one in the inner guest, as a vector or an NMI, and none
 /// later.
+#[case(
+    needs = COUNTERS,
+    also_emulated,
+    seen_to_fail = "Linux 7.3 in the lab on zen4, with svm_check_nested_events changed to exit for every interrupt"
+)]
 fn overflow_interrupts_inner_guest(pmu: &Pmu, g: &mut Guest) {
     let inner = Hypervisor::start(g);
     each_delivery(pmu, g, |g, meter, delivery| {
@@ -55,6 +50,11 @@ fn overflow_interrupts_inner_guest(pmu: &Pmu, g: &mut Guest) {
 
 /// Where interrupts exit, an overflow ends the inner guest's run. The hypervisor then takes the interrupt once, except
 /// for an NMI on Intel, which the exit has used up.
+#[case(
+    needs = COUNTERS,
+    also_emulated,
+    seen_to_fail = "Linux 7.3 in the lab on zen4, with svm_check_nested_events changed to report an interrupt as an NMI"
+)]
 fn overflow_exits(pmu: &Pmu, g: &mut Guest) {
     let mut inner = Hypervisor::start(g);
     inner.configure(g, Controls { interrupts_exit: true, ..Controls::default() });

@@ -2,22 +2,6 @@
 
 use super::*;
 
-pub const CASES: &[Case] = &[
-    case!(Nested, rdpmc_exiting).needs(&[needs::GENERAL]).also_emulated().seen_to_fail(
-        "Linux 7.3 in the lab on zen4, \
-         with nested_svm_intercept changed to keep RDPMC exits from the inner hypervisor",
-    ),
-    case!(Nested, rdpmc_bad_index)
-        .needs(&[needs::GENERAL])
-        .sweep(sweep::generations)
-        .also_emulated()
-        .seen_to_fail("Linux 7.3 in the lab on zen4, with amd_check_rdpmc_early changed to accept every index"),
-    case!(Nested, rdpmc_in_ring3)
-        .needs(&[needs::GENERAL])
-        .also_emulated()
-        .seen_to_fail("Linux 7.3 in the lab on zen4, with svm_get_cpl changed to read vmcb01"),
-];
-
 const EXITING: Basis = Basis::Architecture(
     "Intel SDM vol. 3C, \"Instructions That Cause VM Exits Conditionally\"; AMD APM vol. 2, \"Instruction Intercepts\"",
 );
@@ -39,6 +23,12 @@ fn expect_read(pmu: &Pmu, g: &mut Guest, inner: &Hypervisor, counter: Counter, w
 
 /// The inner guest's RDPMC reads each counter, and exits instead while its hypervisor asks for that: off, on, and off
 /// again.
+#[case(
+    needs = [needs::GENERAL],
+    also_emulated,
+    seen_to_fail = "Linux 7.3 in the lab on zen4, \
+        with nested_svm_intercept changed to keep RDPMC exits from the inner hypervisor"
+)]
 fn rdpmc_exiting(pmu: &Pmu, g: &mut Guest) {
     let mut inner = Hypervisor::start(g);
     pmu.counters().for_each(|counter| g.wrmsr(pmu.counter_msr(counter), distinct_value(pmu, counter)));
@@ -52,6 +42,12 @@ fn rdpmc_exiting(pmu: &Pmu, g: &mut Guest) {
 
 /// RDPMC of a counter that does not exist raises #GP in the inner guest. On Intel an exit comes before that; on AMD it
 /// does not.
+#[case(
+    needs = [needs::GENERAL],
+    sweep = sweep::generations,
+    also_emulated,
+    seen_to_fail = "Linux 7.3 in the lab on zen4, with amd_check_rdpmc_early changed to accept every index"
+)]
 fn rdpmc_bad_index(pmu: &Pmu, g: &mut Guest) {
     const ON_NO_CPU: u16 = 0x1000;
     // From here on, AMD's indexes select data-fabric and L3 counters.
@@ -76,6 +72,11 @@ fn rdpmc_bad_index(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// In the inner guest's ring 3, RDPMC obeys that guest's CR4.PCE, and its #GP comes before an exit.
+#[case(
+    needs = [needs::GENERAL],
+    also_emulated,
+    seen_to_fail = "Linux 7.3 in the lab on zen4, with svm_get_cpl changed to read vmcb01"
+)]
 fn rdpmc_in_ring3(pmu: &Pmu, g: &mut Guest) {
     let mut inner = Hypervisor::start(g);
     let Counting { counter, .. } = Counting::first(pmu, Event::Instructions);

@@ -7,13 +7,8 @@ use crate::x86::support::*;
 
 const NEEDS: &[Need] = &[needs::EXACT, needs::GLOBAL];
 
-pub const CASES: &[Case] = &[
-    case!(Overflow, carry_inside_counter_is_no_overflow).needs(NEEDS).sweep(sweep::generations).also_emulated(),
-    case!(Overflow, emulated_wrap_point).needs(NEEDS),
-    case!(Overflow, interrupt_bit_changes_while_running).needs(&[needs::EXACT]),
-];
-
 /// A carry out of bit 30, 31 or 39 of a wider counter sets no status bit, and loses no count.
+#[case(needs = NEEDS, sweep = sweep::generations, also_emulated)]
 fn carry_inside_counter_is_no_overflow(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, Counting::all(pmu, Event::Branches).filter(Counting::is_exact), |g, meter, counting| {
         let register = pmu.counter_msr(counting.counter);
@@ -31,6 +26,7 @@ fn carry_inside_counter_is_no_overflow(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// An emulated branch that takes a counter to all ones is no overflow. The next one, which takes it to zero, is.
+#[case(needs = NEEDS)]
 fn emulated_wrap_point(pmu: &Pmu, g: &mut Guest) {
     if g.platform().errata.exits_add_branches {
         return g.skip("needs a CPU whose exits add no branches");
@@ -46,6 +42,7 @@ fn emulated_wrap_point(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// When only the interrupt bit of a running counter is changed, its next overflow follows the new setting.
+#[case(needs = [needs::EXACT])]
 fn interrupt_bit_changes_while_running(pmu: &Pmu, g: &mut Guest) {
     let sources =
         [Counting::first(pmu, Event::Branches)].into_iter().chain(Counting::fixed(pmu).filter(Counting::is_exact));

@@ -7,20 +7,6 @@ use crate::x86::support::*;
 
 const NEEDS: &[Need] = &[needs::EXACT];
 
-pub const CASES: &[Case] = &[
-    case!(Overflow, one_vectored_interrupt).needs(NEEDS).sweep(sweep::generations).also_emulated(),
-    case!(Overflow, one_nmi).needs(NEEDS).sweep(sweep::generations).also_emulated(),
-    case!(Overflow, no_interrupt_without_overflow).needs(NEEDS).sweep(sweep::generations).also_emulated(),
-    case!(Overflow, interrupt_bit_decides).needs(NEEDS).sweep(sweep::generations).also_emulated(),
-    case!(Overflow, lvtpc_masking).needs(NEEDS).also_emulated(),
-    case!(Overflow, interrupt_waits_for_interrupt_flag).needs(NEEDS).also_emulated(),
-    case!(Overflow, interrupt_leaves_count_alone).needs(NEEDS),
-    case!(Overflow, rearming_from_handler).needs(NEEDS).sweep(sweep::generations),
-    case!(Overflow, simultaneous).needs(&[needs::EXACT, needs::GLOBAL]).also_emulated(),
-    case!(Overflow, one_interrupt_wherever_the_wrap_falls).needs(NEEDS),
-    case!(Overflow, overflow_ends_halt).needs(NEEDS),
-];
-
 /// How many interrupts come in the way of `delivery` while `body` runs. None may come in the other way.
 fn interrupts_during(g: &mut Guest, delivery: Delivery, body: impl FnOnce(&mut Guest)) -> Value {
     let other = if delivery == Delivery::Nmi { Delivery::Vector } else { Delivery::Nmi };
@@ -61,16 +47,19 @@ fn exactly_one(pmu: &Pmu, g: &mut Guest, delivery: Delivery) {
 }
 
 /// A lone overflow of any counter raises exactly one interrupt with LVTPC's vector, whose handler finds the status bit.
+#[case(needs = NEEDS, sweep = sweep::generations, also_emulated)]
 fn one_vectored_interrupt(pmu: &Pmu, g: &mut Guest) {
     exactly_one(pmu, g, Delivery::Vector);
 }
 
 /// With LVTPC in NMI mode, a lone overflow of any counter raises exactly one NMI.
+#[case(needs = NEEDS, sweep = sweep::generations, also_emulated)]
 fn one_nmi(pmu: &Pmu, g: &mut Guest) {
     exactly_one(pmu, g, Delivery::Nmi);
 }
 
 /// A counter with its interrupt bit set raises none while it does not wrap, from zero or from far below it.
+#[case(needs = NEEDS, sweep = sweep::generations, also_emulated)]
 fn no_interrupt_without_overflow(pmu: &Pmu, g: &mut Guest) {
     g.accept_overflow_interrupts(Delivery::Vector);
     let countings = interrupting_sources(pmu, g);
@@ -90,6 +79,7 @@ fn no_interrupt_without_overflow(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// An overflow interrupts only while its own counter's interrupt bit is set: off, on, and off again.
+#[case(needs = NEEDS, sweep = sweep::generations, also_emulated)]
 fn interrupt_bit_decides(pmu: &Pmu, g: &mut Guest) {
     for counting in rounds(g, sources(pmu, g)).concat() {
         let mut last = None;
@@ -104,6 +94,7 @@ fn interrupt_bit_decides(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Delivery masks LVTPC on Intel and not on AMD. A masked entry lets no interrupt through, then or later.
+#[case(needs = NEEDS, also_emulated)]
 fn lvtpc_masking(pmu: &Pmu, g: &mut Guest) {
     for delivery in [Delivery::Vector, Delivery::Nmi] {
         Meter::each(pmu, g, [Counting::first(pmu, Event::Branches).interrupting()], |g, meter, _| {
@@ -132,6 +123,7 @@ fn lvtpc_masking(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// While interrupts are disabled, a vectored overflow interrupt waits and an NMI does not.
+#[case(needs = NEEDS, also_emulated)]
 fn interrupt_waits_for_interrupt_flag(pmu: &Pmu, g: &mut Guest) {
     for (delivery, at_once) in [(Delivery::Vector, 0), (Delivery::Nmi, 1)] {
         Meter::each(pmu, g, [Counting::first(pmu, Event::Branches).interrupting()], |g, meter, _| {
@@ -150,6 +142,7 @@ fn interrupt_waits_for_interrupt_flag(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A counter that ends exactly on zero still reads zero when its interrupt has been raised.
+#[case(needs = NEEDS)]
 fn interrupt_leaves_count_alone(pmu: &Pmu, g: &mut Guest) {
     Meter::each(
         pmu,
@@ -172,6 +165,7 @@ fn interrupt_leaves_count_alone(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A handler that re-arms its counter, as a sampling profiler does, gets one interrupt in each period.
+#[case(needs = NEEDS, sweep = sweep::generations)]
 fn rearming_from_handler(pmu: &Pmu, g: &mut Guest) {
     const PERIOD: u32 = 2_000;
     const PERIODS: u32 = 3;
@@ -199,6 +193,7 @@ fn rearming_from_handler(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// When all counters overflow together, each sets its status bit, and at least one interrupt comes.
+#[case(needs = [needs::EXACT, needs::GLOBAL], also_emulated)]
 fn simultaneous(pmu: &Pmu, g: &mut Guest) {
     for round in rounds(g, interrupting_sources(pmu, g)) {
         let meter = Meter::program(pmu, g, round);
@@ -220,6 +215,7 @@ fn simultaneous(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A wrap raises one interrupt whether it falls before, on or after an instruction that the hypervisor carries out.
+#[case(needs = NEEDS)]
 fn one_interrupt_wherever_the_wrap_falls(pmu: &Pmu, g: &mut Guest) {
     g.on_overflow_interrupt(|g| g.write_lvtpc(Delivery::Nmi.lvtpc()));
     g.accept_overflow_interrupts(Delivery::Nmi);
@@ -240,6 +236,7 @@ fn one_interrupt_wherever_the_wrap_falls(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// When HLT is the instruction that wraps a counter, the interrupt ends the halt.
+#[case(needs = NEEDS)]
 fn overflow_ends_halt(pmu: &Pmu, g: &mut Guest) {
     const BACKSTOP_NANOSECONDS: u32 = 1_000_000;
     const BEFORE_RDPMC: u64 = 2;

@@ -7,22 +7,12 @@ use crate::x86::support::*;
 
 const NEEDS: &[Need] = &[needs::EXACT, needs::GLOBAL];
 
-pub const CASES: &[Case] = &[
-    case!(Overflow, wrap_point).needs(&[needs::EXACT]).sweep(sweep::generations).also_emulated(),
-    case!(Overflow, status_is_sticky).needs(NEEDS).sweep(sweep::generations).also_emulated(),
-    case!(Overflow, wraps_at_crafted_width).needs(NEEDS).only_on(sweep::narrow_widths).also_emulated(),
-    case!(Overflow, period_of_one).needs(&[needs::EXACT]).also_emulated(),
-    case!(Overflow, write_of_zero_is_no_overflow).needs(&[needs::EXACT]),
-    case!(Overflow, rewrite_brings_overflow_forward).needs(&[needs::EXACT]),
-    case!(Overflow, rewrite_puts_overflow_off).needs(&[needs::EXACT]),
-    case!(Overflow, period_survives_a_pause).needs(&[needs::EXACT]).also_emulated(),
-];
-
 fn exact_sources(pmu: &Pmu, g: &Guest) -> Vec<Counting> {
     sources(pmu, g).into_iter().filter(Counting::is_exact).collect()
 }
 
 /// A counter that ends at all ones has not overflowed. One event more takes it to zero and overflows it.
+#[case(needs = [needs::EXACT], sweep = sweep::generations, also_emulated)]
 fn wrap_point(pmu: &Pmu, g: &mut Guest) {
     let countings = with_overflow_seen(pmu, g, exact_sources(pmu, g));
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, event, .. }| {
@@ -46,6 +36,7 @@ fn wrap_point(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// An overflow sets its counter's status bit and no other. The bit stays until a write to the clearing register names it.
+#[case(needs = NEEDS, sweep = sweep::generations, also_emulated)]
 fn status_is_sticky(pmu: &Pmu, g: &mut Guest) {
     let countings = sources(pmu, g);
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, .. }| {
@@ -66,6 +57,7 @@ fn status_is_sticky(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A counter that CPUID makes narrower than the hardware's wraps at its own width.
+#[case(needs = NEEDS, only_on = sweep::narrow_widths, also_emulated)]
 fn wraps_at_crafted_width(pmu: &Pmu, g: &mut Guest) {
     let countings = exact_sources(pmu, g);
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, .. }| {
@@ -76,6 +68,7 @@ fn wraps_at_crafted_width(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A counter at all ones overflows on the very next event.
+#[case(needs = [needs::EXACT], also_emulated)]
 fn period_of_one(pmu: &Pmu, g: &mut Guest) {
     let countings = with_overflow_seen(pmu, g, Counting::everywhere(pmu, Event::Branches));
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, event, .. }| {
@@ -112,6 +105,7 @@ fn rewritten(pmu: &Pmu, g: &mut Guest, meter: &Meter, before: u32, value: i64, a
 }
 
 /// Writing zero to a running instruction counter is no overflow.
+#[case(needs = [needs::EXACT])]
 fn write_of_zero_is_no_overflow(pmu: &Pmu, g: &mut Guest) {
     let countings = with_overflow_seen(pmu, g, Counting::everywhere(pmu, Event::Instructions));
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, .. }| {
@@ -121,6 +115,7 @@ fn write_of_zero_is_no_overflow(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A running counter that is rewritten to -100 overflows within the next 200 events.
+#[case(needs = [needs::EXACT])]
 fn rewrite_brings_overflow_forward(pmu: &Pmu, g: &mut Guest) {
     let countings = with_overflow_seen(pmu, g, exact_sources(pmu, g));
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, event, .. }| {
@@ -134,6 +129,7 @@ fn rewrite_brings_overflow_forward(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A running counter that is rewritten to zero does not overflow, however much it had counted.
+#[case(needs = [needs::EXACT])]
 fn rewrite_puts_overflow_off(pmu: &Pmu, g: &mut Guest) {
     let countings = with_overflow_seen(pmu, g, Counting::everywhere(pmu, Event::Branches));
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, .. }| {
@@ -145,6 +141,7 @@ fn rewrite_puts_overflow_off(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A counter that is stopped and started again overflows where it would have without the pause.
+#[case(needs = [needs::EXACT], also_emulated)]
 fn period_survives_a_pause(pmu: &Pmu, g: &mut Guest) {
     let countings = with_overflow_seen(pmu, g, exact_sources(pmu, g));
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, event, .. }| {

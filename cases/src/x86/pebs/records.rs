@@ -11,18 +11,11 @@ use crate::x86::support::*;
 const HAS_STATE: Need = Need("needs PEBS format 1, 2 or 3", |pmu| pebs(pmu).has_machine_state());
 const HAS_HEADER: Need = Need("needs PEBS format 4 or later", |pmu| !pebs(pmu).has_machine_state());
 
-pub const CASES: &[Case] = &[
-    case!(Pebs, instruction_pointer).needs(NEEDS),
-    case!(Pebs, header).needs(&[OFFERED, needs::GLOBAL, needs::EXACT, HAS_HEADER]),
-    case!(Pebs, general_registers).needs(&[OFFERED, needs::GLOBAL, needs::EXACT, HAS_STATE]),
-    case!(Pebs, each_counter_alone).needs(NEEDS),
-    case!(Pebs, counters_together).needs(NEEDS),
-];
-
 const FORMAT: Basis =
     Basis::Architecture("Intel SDM vol. 3B, \"PEBS Record Format\" and \"Adaptive PEBS\": \"Basic Info\"");
 
 /// Each record has the address of the branch that caused it, and before format 4 that of the next instruction.
+#[case(needs = NEEDS)]
 fn instruction_pointer(pmu: &Pmu, g: &mut Guest) {
     let sampler = Sampler::usual(pmu, g);
     sampler.meter.start(g);
@@ -45,6 +38,7 @@ fn instruction_pointer(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A record that was not asked to be adaptive says that it is the basic group alone, of 32 bytes.
+#[case(needs = [OFFERED, needs::GLOBAL, needs::EXACT, HAS_HEADER])]
 fn header(pmu: &Pmu, g: &mut Guest) {
     let sampler = Sampler::usual(pmu, g);
     sampler.meter.run(g, |g| workload::spin(g, enough_for(2)));
@@ -60,6 +54,7 @@ fn header(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Before format 4, a record has the guest's general registers.
+#[case(needs = [OFFERED, needs::GLOBAL, needs::EXACT, HAS_STATE])]
 fn general_registers(pmu: &Pmu, g: &mut Guest) {
     let registers = [rax, rbx, rcx, rdx, rsi, rdi, r8].map(iced_x86::Register::from);
     let value = |register: iced_x86::Register| 0x5a5a_0000_0000_0000 + (register.number() as u64 + 1) * 0x1_0000_0001;
@@ -85,6 +80,7 @@ fn counters_in(pmu: &Pmu, g: &mut Guest, sampler: &Sampler, record: u64) -> Valu
 }
 
 /// Every counter that has PEBS samples by itself, and its record names that counter alone.
+#[case(needs = NEEDS)]
 fn each_counter_alone(pmu: &Pmu, g: &mut Guest) {
     for source in Source::all(pmu) {
         let counter = source.counting.counter;
@@ -101,6 +97,7 @@ fn each_counter_alone(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Counters that sample at the same time share the buffer, and each record names the counter that was due.
+#[case(needs = NEEDS)]
 fn counters_together(pmu: &Pmu, g: &mut Guest) {
     let free = g.platform().at_once.general.clamp(1, 8);
     let in_turn = |(turn, source)| Source { first: turn * PERIOD, reload: 20 * PERIOD, ..source };

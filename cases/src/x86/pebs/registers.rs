@@ -6,12 +6,8 @@ use super::sampler::pebs;
 use super::{OFFERED, SAMPLING};
 use crate::x86::support::*;
 
-pub const CASES: &[Case] = &[
-    case!(Pebs, absent_unless_offered).without_pmu().needs(&[needs::INTEL]).sweep(sweep::without_pebs),
-    case!(Pebs, registers_take_valid_values).needs(&[OFFERED, needs::GLOBAL]),
-];
-
 /// IA32_DS_AREA needs the debug store, IA32_PEBS_ENABLE a PEBS format, and MSR_PEBS_DATA_CFG adaptive PEBS.
+#[case(without_pmu, needs = [needs::INTEL], sweep = sweep::without_pebs)]
 fn absent_unless_offered(pmu: &Pmu, g: &mut Guest) {
     // Without counters, a guest may still have been given the other features.
     let pmu = if pmu.exists() { pmu } else { &g.platform().offer };
@@ -31,6 +27,7 @@ fn absent_unless_offered(pmu: &Pmu, g: &mut Guest) {
 
 /// IA32_PEBS_ENABLE keeps the bit of each counter that can sample and IA32_DS_AREA any canonical address. A bit of no
 /// counter and an address that is not canonical raise #GP.
+#[case(needs = [OFFERED, needs::GLOBAL])]
 fn registers_take_valid_values(pmu: &Pmu, g: &mut Guest) {
     g.wrmsr(msr::GLOBAL_CTRL, 0u64);
     let enables = [pebs(pmu).counters, 1, 0].map(|value| (msr::PEBS_ENABLE, value));

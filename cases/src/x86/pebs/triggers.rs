@@ -6,19 +6,6 @@ use super::sampler::{Buffer, PERIOD, Sampler, Source, enough_for, pebs};
 use super::{NEEDS, SAMPLING};
 use crate::x86::support::*;
 
-pub const CASES: &[Case] = &[
-    case!(Pebs, one_record_each_period).needs(NEEDS).sweep(sweep::generations),
-    case!(Pebs, reload_value).needs(NEEDS),
-    case!(Pebs, period_outlasts_an_exit).needs(NEEDS),
-    case!(Pebs, threshold_interrupt).needs(NEEDS),
-    case!(Pebs, full_buffer).needs(NEEDS),
-    case!(Pebs, only_while_enabled).needs(NEEDS),
-    case!(Pebs, only_in_counted_rings).needs(NEEDS),
-    case!(Pebs, emulated_events).needs(NEEDS),
-    case!(Pebs, denied_event).needs(NEEDS),
-    case!(Pebs, sampling_survives_migration).needs(NEEDS),
-];
-
 const BUFFER: Basis =
     Basis::Architecture("Intel SDM vol. 3B, \"BTS and DS Save Area\" and \"Programming PEBS Facility\"");
 /// The events between an overflow and its record are lost in the reload.
@@ -28,6 +15,7 @@ const SKID: Basis = Basis::Heuristic(
 );
 
 /// No record comes before the counter wraps, and then exactly one for each period, of the format's size.
+#[case(needs = NEEDS, sweep = sweep::generations)]
 fn one_record_each_period(pmu: &Pmu, g: &mut Guest) {
     let sampler = Sampler::usual(pmu, g);
     sampler.meter.start(g);
@@ -42,6 +30,7 @@ fn one_record_each_period(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// After a record the counter starts again from its reload value in the debug store, not from its first value.
+#[case(needs = NEEDS)]
 fn reload_value(pmu: &Pmu, g: &mut Guest) {
     const RECORDS: u32 = 3;
     for (first, reload) in [(3 * PERIOD, PERIOD), (PERIOD, 3 * PERIOD)] {
@@ -60,6 +49,7 @@ fn reload_value(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A counter that has been reloaded keeps its place in the period across an exit to user space.
+#[case(needs = NEEDS)]
 fn period_outlasts_an_exit(pmu: &Pmu, g: &mut Guest) {
     for (first, reload) in [(PERIOD, PERIOD), (3 * PERIOD, PERIOD), (PERIOD, 4 * PERIOD)] {
         g.context(format_args!("from -{first} with a reload value of -{reload}"));
@@ -78,6 +68,7 @@ fn period_outlasts_an_exit(pmu: &Pmu, g: &mut Guest) {
 
 /// The record that reaches the threshold raises one interrupt and sets the buffer's status bit, which software can
 /// clear. Earlier records raise none, and every record clears its counter's status bit.
+#[case(needs = NEEDS)]
 fn threshold_interrupt(pmu: &Pmu, g: &mut Guest) {
     let sampler = Sampler::program(pmu, g, &[Source::branches(pmu, 0)], Buffer { threshold: 3, ..Buffer::ROOMY });
     let buffer_bit = Global::new().with_ds_buffer_overflow(true).into_bits();
@@ -100,6 +91,7 @@ fn threshold_interrupt(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Nothing is written past the buffer's absolute maximum.
+#[case(needs = NEEDS)]
 fn full_buffer(pmu: &Pmu, g: &mut Guest) {
     const CAPACITY: u64 = 2;
     let sampler = Sampler::program(pmu, g, &[Source::branches(pmu, 0)], Buffer { capacity: CAPACITY, ..Buffer::ROOMY });
@@ -114,6 +106,7 @@ fn full_buffer(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Once its bit in IA32_PEBS_ENABLE is clear, a counter overflows in the ordinary way and writes no record.
+#[case(needs = NEEDS)]
 fn only_while_enabled(pmu: &Pmu, g: &mut Guest) {
     let sampler = Sampler::usual(pmu, g);
     sampler.meter.run(g, |g| workload::spin(g, enough_for(1)));
@@ -127,6 +120,7 @@ fn only_while_enabled(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A counter samples in the rings in which it counts, ring 3 included, and in no other.
+#[case(needs = NEEDS)]
 fn only_in_counted_rings(pmu: &Pmu, g: &mut Guest) {
     for (user, records) in [(false, 1), (true, 2)] {
         g.context(if user { "sampling ring 3" } else { "sampling ring 0" });
@@ -143,6 +137,7 @@ fn only_in_counted_rings(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A record is written also when the hypervisor emulates the instructions that make it due.
+#[case(needs = NEEDS)]
 fn emulated_events(pmu: &Pmu, g: &mut Guest) {
     let sampler = Sampler::program(pmu, g, &[Source { first: 3, ..Source::branches(pmu, 0) }], Buffer::ROOMY);
     sampler.meter.run(g, |g| g.with_emulation(true, |g| workload::spin(g, 16)));
@@ -151,6 +146,7 @@ fn emulated_events(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// An event that the filter denies gives no record.
+#[case(needs = NEEDS)]
 fn denied_event(pmu: &Pmu, g: &mut Guest) {
     let sampler = Sampler::usual(pmu, g);
     sampler.meter.run(g, |g| workload::spin(g, enough_for(1)));
@@ -163,6 +159,7 @@ fn denied_event(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A vCPU that is saved between two records goes on sampling in the new VM, at the same points.
+#[case(needs = NEEDS)]
 fn sampling_survives_migration(pmu: &Pmu, g: &mut Guest) {
     let sampler = Sampler::usual(pmu, g);
     sampler.meter.start(g);

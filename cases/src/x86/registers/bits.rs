@@ -5,15 +5,6 @@ use pmucheck_profiles::{Lbr, set_bits};
 
 use crate::x86::support::*;
 
-pub const CASES: &[Case] = &[
-    case!(Registers, reset_values).sweep(sweep::shapes),
-    case!(Registers, event_select_bits).needs(&[needs::INTEL, needs::GENERAL]).sweep(sweep::shapes),
-    case!(Registers, fixed_control_bits).needs(&[needs::INTEL, needs::GLOBAL]).sweep(sweep::shapes),
-    case!(Registers, global_control_bits).needs(&[needs::INTEL, needs::GLOBAL]).sweep(sweep::shapes),
-    case!(Registers, status_clear_bits).needs(&[needs::INTEL, needs::GLOBAL]).sweep(sweep::shapes),
-    case!(Registers, status_is_read_only).needs(&[needs::INTEL, needs::GLOBAL]).sweep(sweep::shapes),
-];
-
 /// What a write of a single bit must do. A bit in neither mask must fault.
 #[derive(Default)]
 struct Bits {
@@ -48,6 +39,7 @@ impl Bits {
 }
 
 /// After reset the general counters are enabled globally, and every other register is zero.
+#[case(sweep = sweep::shapes)]
 fn reset_values(pmu: &Pmu, g: &mut Guest) {
     g.needs_fresh_cpu();
     g.context("after reset");
@@ -66,6 +58,7 @@ fn reset_values(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Each defined bit of each event select can be set and read back, and each reserved one raises #GP.
+#[case(needs = [needs::INTEL, needs::GENERAL], sweep = sweep::shapes)]
 fn event_select_bits(pmu: &Pmu, g: &mut Guest) {
     let extended = pmu.extended.unwrap_or_default();
     let defined = EventSelect::from_bits(u32::MAX.into())
@@ -90,6 +83,7 @@ fn event_select_bits(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// IA32_FIXED_CTR_CTRL has ring and interrupt bits for the fixed counters that exist, and its other bits raise #GP.
+#[case(needs = [needs::INTEL, needs::GLOBAL], sweep = sweep::shapes)]
 fn fixed_control_bits(pmu: &Pmu, g: &mut Guest) {
     let in_each_field =
         |field: FixedControl| pmu.fixed_counters().map(|counter| field.at(counter.index())).sum::<u64>();
@@ -106,6 +100,7 @@ fn fixed_control_bits(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// The global control has a bit for each counter that exists, and its other bits raise #GP.
+#[case(needs = [needs::INTEL, needs::GLOBAL], sweep = sweep::shapes)]
 fn global_control_bits(pmu: &Pmu, g: &mut Guest) {
     let metrics = pmu.capabilities.is_some_and(|capabilities| capabilities.perf_metrics());
     g.wrmsr(msr::GLOBAL_CTRL, 0u64);
@@ -114,6 +109,7 @@ fn global_control_bits(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// The register that clears status takes the bits that the status can have, and its other bits raise #GP.
+#[case(needs = [needs::INTEL, needs::GLOBAL], sweep = sweep::shapes)]
 fn status_clear_bits(pmu: &Pmu, g: &mut Guest) {
     let metrics = pmu.capabilities.is_some_and(|capabilities| capabilities.perf_metrics());
     let defined = Global::of(pmu.counters())
@@ -138,6 +134,7 @@ fn status_clear_bits(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A write of any bit to the global status raises #GP and changes nothing, and so does a write of zero.
+#[case(needs = [needs::INTEL, needs::GLOBAL], sweep = sweep::shapes)]
 fn status_is_read_only(_: &Pmu, g: &mut Guest) {
     Bits::default().sweep(g, msr::GLOBAL_STATUS, true, basis::GLOBAL_REGISTERS);
     g.try_wrmsr(msr::GLOBAL_STATUS, 0u64).expect_gp(basis::GLOBAL_REGISTERS);

@@ -4,26 +4,13 @@ use iced_x86::code_asm::*;
 
 use crate::x86::support::*;
 
-pub const CASES: &[Case] = &[
-    case!(Registers, local_enable_gates_counter).needs(&[needs::EXACT]).sweep(sweep::generations).also_emulated(),
-    case!(Registers, global_enable_gates_counter)
-        .needs(&[needs::EXACT, needs::GLOBAL])
-        .sweep(sweep::generations)
-        .also_emulated(),
-    case!(Registers, select_alone_starts_counter_after_reset).needs(&[needs::EXACT]).sweep(sweep::generations),
-    case!(Registers, select_change_switches_event).needs(&[needs::EXACT]).sweep(sweep::generations).also_emulated(),
-    case!(Registers, counter_mask_sets_threshold).needs(&[HIGH_MASKS, needs::EXACT]).also_emulated(),
-    case!(Registers, invert_and_edge).needs(&[needs::EXACT]),
-    case!(Registers, faulting_instruction_is_not_counted).needs(&[needs::EXACT]).also_emulated(),
-    case!(Registers, string_instruction_counts_once).needs(&[needs::EXACT]).also_emulated(),
-];
-
 /// Family 10h reserves those above 3.
 const HIGH_MASKS: Need = Need("needs counter masks above the most events in a cycle", |pmu| {
     pmu.is_intel() || pmu.signature.family() >= 0x17
 });
 
 /// With its global bit set, a counter runs exactly while its own control enables it: off, on, off and on again.
+#[case(needs = [needs::EXACT], sweep = sweep::generations, also_emulated)]
 fn local_enable_gates_counter(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, Counting::all(pmu, Event::Instructions), |g, meter, counting| {
         let (control, on, off) = counting.local_control(pmu);
@@ -45,6 +32,7 @@ fn local_enable_gates_counter(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// An enabled counter runs exactly while its own global bit is set, whatever the other bits are.
+#[case(needs = [needs::EXACT, needs::GLOBAL], sweep = sweep::generations, also_emulated)]
 fn global_enable_gates_counter(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, Counting::all(pmu, Event::Instructions), |g, meter, counting| {
         for _ in 0..2 {
@@ -67,6 +55,7 @@ fn work(g: &mut Guest, counting: Counting) {
 }
 
 /// A driver that knows only version 1 gets a count from each general counter by writing its select.
+#[case(needs = [needs::EXACT], sweep = sweep::generations)]
 fn select_alone_starts_counter_after_reset(pmu: &Pmu, g: &mut Guest) {
     g.needs_fresh_cpu();
     for counting in rounds(g, Counting::everywhere(pmu, Event::Branches)).concat() {
@@ -82,6 +71,7 @@ fn select_alone_starts_counter_after_reset(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A running counter whose select is rewritten keeps its count and goes on with the new event.
+#[case(needs = [needs::EXACT], sweep = sweep::generations, also_emulated)]
 fn select_change_switches_event(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, Counting::everywhere(pmu, Event::Branches), |g, meter, branches| {
         let register = pmu.select_msr(branches.counter.index());
@@ -106,6 +96,7 @@ fn select_change_switches_event(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// With a counter mask, a counter counts the cycles with at least that many events: none for the highest, some for 1.
+#[case(needs = [HIGH_MASKS, needs::EXACT], also_emulated)]
 fn counter_mask_sets_threshold(pmu: &Pmu, g: &mut Guest) {
     // Branches, because the WRMSR that starts a counter is itself an emulated instruction.
     let masked = |mask| {
@@ -129,6 +120,7 @@ fn counter_mask_sets_threshold(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Inverted, a counter mask of 1 counts the many cycles without a branch; with edge, only the runs of such cycles.
+#[case(needs = [needs::EXACT])]
 fn invert_and_edge(pmu: &Pmu, g: &mut Guest) {
     const PASSES: u64 = 200;
     const IDLE: Basis = Basis::Heuristic("a pass that waits for memory has one run of over 20 cycles without a branch");
@@ -151,6 +143,7 @@ fn invert_and_edge(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// An instruction that faults does not retire, also when it is the hypervisor that raises the fault.
+#[case(needs = [needs::EXACT], also_emulated)]
 fn faulting_instruction_is_not_counted(pmu: &Pmu, g: &mut Guest) {
     const FAULTS: u32 = 4;
     let faulting = |g: &mut Guest, instruction: &dyn Fn(&mut Guest)| {
@@ -172,6 +165,7 @@ fn faulting_instruction_is_not_counted(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A REP string instruction counts once, however many bytes it moves.
+#[case(needs = [needs::EXACT], also_emulated)]
 fn string_instruction_counts_once(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, [Counting::first(pmu, Event::Instructions)], |g, meter, _| {
         for bytes in [8, 1024 + 8] {

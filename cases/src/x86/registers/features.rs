@@ -2,13 +2,8 @@
 
 use crate::x86::support::*;
 
-pub const CASES: &[Case] = &[
-    case!(Registers, capabilities_are_read_only).needs(&[needs::PDCM]).sweep(sweep::generations),
-    case!(Registers, capabilities_need_pdcm).needs(&[needs::INTEL]).only_on(sweep::without_pdcm),
-    case!(Registers, misc_enable_describes_pmu).needs(&[needs::INTEL]),
-];
-
 /// IA32_PERF_CAPABILITIES reads as it was set, and every write to it raises #GP.
+#[case(needs = [needs::PDCM], sweep = sweep::generations)]
 fn capabilities_are_read_only(pmu: &Pmu, g: &mut Guest) {
     let value = pmu.capabilities.unwrap_or_default().into_bits();
     for written in (0..64).map(|bit| value ^ 1 << bit).chain([0, value]) {
@@ -20,6 +15,7 @@ fn capabilities_are_read_only(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Without PDCM there is no IA32_PERF_CAPABILITIES, and so there are no full-width aliases.
+#[case(needs = [needs::INTEL], only_on = sweep::without_pdcm)]
 fn capabilities_need_pdcm(_: &Pmu, g: &mut Guest) {
     let read = g.try_rdmsr(msr::PERF_CAPABILITIES);
     if !g.platform().ignores_absent_msrs {
@@ -30,6 +26,7 @@ fn capabilities_need_pdcm(_: &Pmu, g: &mut Guest) {
 }
 
 /// IA32_MISC_ENABLE shows the PMU, and no PEBS or branch store without a debug store. The guest cannot change those bits.
+#[case(needs = [needs::INTEL])]
 fn misc_enable_describes_pmu(pmu: &Pmu, g: &mut Guest) {
     let unavailable = MiscEnable::new().with_bts_unavailable(true).with_pebs_unavailable(true);
     let described = unavailable.with_perfmon_available(true);

@@ -9,17 +9,8 @@ use crate::x86::support::*;
 
 const TSX: Need = Need("needs TSX and general counter 2", |pmu| pmu.tsx && pmu.has(Counter::General(2)));
 
-pub const CASES: &[Case] = &[
-    case!(Registers, refused_write_changes_nothing).needs(&[needs::INTEL, needs::GENERAL]).sweep(sweep::generations),
-    case!(Registers, high_counter_mask_bits).needs(&[needs::INTEL, needs::EXACT]),
-    case!(Registers, interrupt_bit_starts_no_fixed_counter).needs(&[needs::FIXED]),
-    case!(Registers, transaction_bits_outside_transactions).needs(&[needs::EXACT, TSX]),
-    case!(Registers, emulated_branches_reach_no_other_event).needs(&[needs::EXACT]),
-    case!(Registers, branch_between_exits_is_counted).needs(&[needs::EXACT]),
-    case!(Registers, exits_do_not_stand_in_for_instructions).needs(&[AMD, needs::EXACT]).also_emulated(),
-];
-
 /// A write with good bits and a reserved one raises #GP, and none of it takes effect.
+#[case(needs = [needs::INTEL, needs::GENERAL], sweep = sweep::generations)]
 fn refused_write_changes_nothing(pmu: &Pmu, g: &mut Guest) {
     const RESERVED: u64 = 1 << 63;
     let is_control = |register: &Msr| register.layout().is_some();
@@ -31,6 +22,7 @@ fn refused_write_changes_nothing(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Each high bit of the counter mask raises the threshold: no cycle retires 17 branches.
+#[case(needs = [needs::INTEL, needs::EXACT])]
 fn high_counter_mask_bits(pmu: &Pmu, g: &mut Guest) {
     let masks = [0x11, 0x21, 0x41, 0x81];
     let countings =
@@ -43,6 +35,7 @@ fn high_counter_mask_bits(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A fixed counter whose field has only the interrupt bit is enabled in no ring.
+#[case(needs = [needs::FIXED])]
 fn interrupt_bit_starts_no_fixed_counter(pmu: &Pmu, g: &mut Guest) {
     let ringless = |counting: Counting| counting.interrupting().with(|select| select.with_os(false).with_user(false));
     Meter::each(pmu, g, Counting::fixed(pmu).map(ringless), |g, meter, _| {
@@ -51,6 +44,7 @@ fn interrupt_bit_starts_no_fixed_counter(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Outside a transaction, a counter with IN_TX counts nothing, and one with IN_TXCP counts as usual.
+#[case(needs = [needs::EXACT, TSX])]
 fn transaction_bits_outside_transactions(pmu: &Pmu, g: &mut Guest) {
     const TRANSACTIONS: Basis = Basis::Architecture("Intel SDM vol. 3B, \"Performance Monitoring and Intel TSX\"");
     let plain = Counting::new(pmu, Counter::General(2), Event::Branches);
@@ -63,6 +57,7 @@ fn transaction_bits_outside_transactions(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Emulated jumps are no mispredicts, and do not reach a counter whose unit mask asks for far branches.
+#[case(needs = [needs::EXACT])]
 fn emulated_branches_reach_no_other_event(pmu: &Pmu, g: &mut Guest) {
     const JUMPS: u64 = 100;
     const NOT_RETIRED_NATIVELY: Basis =
@@ -83,6 +78,7 @@ fn emulated_branches_reach_no_other_event(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A conditional branch between two CPUIDs is counted, although a hypervisor may run such a cluster itself.
+#[case(needs = [needs::EXACT])]
 fn branch_between_exits_is_counted(pmu: &Pmu, g: &mut Guest) {
     let cpuid = |g: &mut Guest| g.asm(|a| a.xor(eax, eax).and_then(|()| a.cpuid()));
     Meter::each(pmu, g, [Counting::first(pmu, Event::Branches)], |g, meter, _| {
@@ -98,6 +94,7 @@ fn branch_between_exits_is_counted(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// On AMD, VMRUN adds as many branches as instructions, so it cannot hide that emulated ones are lost.
+#[case(needs = [AMD, needs::EXACT], also_emulated)]
 fn exits_do_not_stand_in_for_instructions(pmu: &Pmu, g: &mut Guest) {
     const EXITS: u32 = 100;
     const VMRUN: Basis = Basis::Heuristic("VMRUN is one instruction and one branch, so it cancels in their difference");

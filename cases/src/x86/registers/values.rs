@@ -4,18 +4,8 @@ use pmucheck_profiles::set_bits;
 
 use crate::x86::support::*;
 
-pub const CASES: &[Case] = &[
-    case!(Registers, registers_are_distinct).sweep(sweep::shapes).also_emulated(),
-    case!(Registers, counters_hold_every_bit).sweep(sweep::generations),
-    case!(Registers, legacy_write_sign_extends).needs(&[needs::INTEL, needs::GENERAL]).sweep(sweep::generations),
-    case!(Registers, full_width_write_too_wide).needs(&[needs::FULL_WIDTH, needs::GENERAL]),
-    case!(Registers, fixed_write_too_wide).needs(&[needs::FIXED]),
-    case!(Registers, crafted_width_is_honoured).needs(&[needs::INTEL]).only_on(sweep::narrow_widths),
-    case!(Registers, count_carries_across_bits).needs(&[needs::EXACT]).sweep(sweep::generations).also_emulated(),
-    case!(Registers, write_replaces_running_count).needs(&[needs::EXACT]).sweep(sweep::generations).also_emulated(),
-];
-
 /// Every register keeps its own value while all the others are written.
+#[case(sweep = sweep::shapes, also_emulated)]
 fn registers_are_distinct(pmu: &Pmu, g: &mut Guest) {
     let registers = state_registers(pmu);
     g.in_variant_form(|g| {
@@ -27,6 +17,7 @@ fn registers_are_distinct(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Each bit that a counter's usual register can write reads back, through RDPMC and through every alias.
+#[case(sweep = sweep::generations)]
 fn counters_hold_every_bit(pmu: &Pmu, g: &mut Guest) {
     for counter in pmu.counters() {
         let register = pmu.counter_msr(counter);
@@ -44,6 +35,7 @@ fn counters_hold_every_bit(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A legacy write takes the low 32 bits and sign-extends them to the counter's width.
+#[case(needs = [needs::INTEL, needs::GENERAL], sweep = sweep::generations)]
 fn legacy_write_sign_extends(pmu: &Pmu, g: &mut Guest) {
     for counter in pmu.general_counters() {
         let register = msr::PMC.at(counter.index());
@@ -59,6 +51,7 @@ fn legacy_write_sign_extends(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A full-width write with any bit above the counter's width raises #GP and changes nothing.
+#[case(needs = [needs::FULL_WIDTH, needs::GENERAL])]
 fn full_width_write_too_wide(pmu: &Pmu, g: &mut Guest) {
     for counter in pmu.general_counters() {
         let (register, kept) = (pmu.counter_msr(counter), distinct_value(pmu, counter));
@@ -75,6 +68,7 @@ fn full_width_write_too_wide(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// The bits above a fixed counter's width are reserved: a write raises #GP, and they never read back.
+#[case(needs = [needs::FIXED])]
 fn fixed_write_too_wide(pmu: &Pmu, g: &mut Guest) {
     for counter in pmu.fixed_counters() {
         for bit in [g.platform().offer.width(counter), 63] {
@@ -86,6 +80,7 @@ fn fixed_write_too_wide(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A counter is as wide as CPUID says, also where the hardware's is wider.
+#[case(needs = [needs::INTEL], only_on = sweep::narrow_widths)]
 fn crafted_width_is_honoured(pmu: &Pmu, g: &mut Guest) {
     for counter in pmu.counters() {
         let (all_ones, hardware) = (pmu.maximum(counter), g.platform().offer.maximum(counter));
@@ -102,6 +97,7 @@ fn crafted_width_is_honoured(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A count goes on from the written value and carries into bits 31, 32 and the top one, without an overflow.
+#[case(needs = [needs::EXACT], sweep = sweep::generations, also_emulated)]
 fn count_carries_across_bits(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, Counting::everywhere(pmu, Event::Instructions), |g, meter, Counting { counter, .. }| {
         let register = pmu.counter_msr(counter);
@@ -121,6 +117,7 @@ fn count_carries_across_bits(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A write to a running counter replaces what it has counted, and it goes on counting.
+#[case(needs = [needs::EXACT], sweep = sweep::generations, also_emulated)]
 fn write_replaces_running_count(pmu: &Pmu, g: &mut Guest) {
     const WRITTEN: u64 = 0x10_0000;
     let countings =

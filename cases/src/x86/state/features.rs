@@ -4,15 +4,6 @@ use pmucheck_profiles::set_bits;
 
 use crate::x86::support::*;
 
-pub const CASES: &[Case] = &[
-    case!(State, host_chooses_capabilities).needs(&[needs::FULL_WIDTH, needs::GENERAL]),
-    case!(State, unsupported_capabilities_are_refused).needs(&[needs::PDCM]),
-    case!(State, capabilities_are_fixed_after_run).needs(&[needs::PDCM]),
-    case!(State, no_capabilities_without_pdcm).needs(&[needs::INTEL]).only_on(sweep::without_pdcm),
-    case!(State, cpuid_change_resets_pmu).needs(&[TWO_COUNTERS, needs::GLOBAL]),
-    case!(State, cpuid_is_fixed_after_run).needs(&[TWO_COUNTERS, needs::GLOBAL]),
-];
-
 const TWO_COUNTERS: Need = Need("needs two general counters", |pmu| pmu.general_bits() & 0b11 == 0b11);
 
 fn with_one_counter(pmu: &Pmu) -> Pmu {
@@ -22,6 +13,7 @@ fn with_one_counter(pmu: &Pmu) -> Pmu {
 }
 
 /// Before the first run the host can take capabilities away and give them back, and the guest gets the last choice.
+#[case(needs = [needs::FULL_WIDTH, needs::GENERAL])]
 fn host_chooses_capabilities(pmu: &Pmu, g: &mut Guest) {
     let all = pmu.capabilities.unwrap_or_default();
     let (only, without) = (PerfCapabilities::new().with_full_width_writes(true), all.with_full_width_writes(false));
@@ -34,6 +26,7 @@ fn host_chooses_capabilities(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// The host cannot set a capability that the hypervisor lacks, nor a record format other than the hardware's.
+#[case(needs = [needs::PDCM])]
 fn unsupported_capabilities_are_refused(_: &Pmu, g: &mut Guest) {
     let offered = g.platform().offer.capabilities.unwrap_or_default();
     let formats = PerfCapabilities::new().with_lbr_format(0x3f).with_pebs_format(0xf).into_bits();
@@ -47,6 +40,7 @@ fn unsupported_capabilities_are_refused(_: &Pmu, g: &mut Guest) {
 }
 
 /// Once the vCPU has run, the host can only write the capabilities that it already has, which disturbs nothing.
+#[case(needs = [needs::PDCM])]
 fn capabilities_are_fixed_after_run(pmu: &Pmu, g: &mut Guest) {
     let current = pmu.capabilities.unwrap_or_default().into_bits();
     let registers = state_registers(pmu);
@@ -62,6 +56,7 @@ fn capabilities_are_fixed_after_run(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Without PDCM, the host reads the capabilities as zero and can write nothing else.
+#[case(needs = [needs::INTEL], only_on = sweep::without_pdcm)]
 fn no_capabilities_without_pdcm(_: &Pmu, g: &mut Guest) {
     let offered = g.platform().offer.capabilities.unwrap_or_default().into_bits();
     let (_, value) = g.host_before_run().get_msr(msr::PERF_CAPABILITIES);
@@ -75,6 +70,7 @@ fn no_capabilities_without_pdcm(_: &Pmu, g: &mut Guest) {
 }
 
 /// A change of CPUID before the first run gives the guest the new PMU in its reset state.
+#[case(needs = [TWO_COUNTERS, needs::GLOBAL])]
 fn cpuid_change_resets_pmu(pmu: &Pmu, g: &mut Guest) {
     let (smaller, old) = (with_one_counter(pmu), state_registers(pmu));
     for &(register, value) in old.iter().rev() {
@@ -91,6 +87,7 @@ fn cpuid_change_resets_pmu(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Once the vCPU has run, another CPUID is refused. The same one is accepted, and the PMU keeps its state.
+#[case(needs = [TWO_COUNTERS, needs::GLOBAL])]
 fn cpuid_is_fixed_after_run(pmu: &Pmu, g: &mut Guest) {
     let registers = state_registers(pmu);
     write_state(g, &registers);

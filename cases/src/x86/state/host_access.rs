@@ -4,18 +4,8 @@ use pmucheck_profiles::set_bits;
 
 use crate::x86::support::*;
 
-pub const CASES: &[Case] = &[
-    case!(State, msr_list_covers_the_pmu),
-    case!(State, host_and_guest_agree).sweep(sweep::generations),
-    case!(State, host_sees_running_count).needs(&[needs::EXACT]).also_emulated(),
-    case!(State, host_write_starts_counter).needs(&[needs::EXACT]).sweep(sweep::generations),
-    case!(State, host_write_is_not_sign_extended).needs(&[needs::INTEL, needs::GENERAL]).sweep(sweep::generations),
-    case!(State, host_sets_status).needs(&[needs::GLOBAL]),
-    case!(State, host_cannot_set_reserved_status).needs(&[needs::GLOBAL]).sweep(sweep::generations),
-    case!(State, host_cannot_set_reserved_controls).needs(&[needs::INTEL, needs::GENERAL, needs::GLOBAL]),
-];
-
 /// KVM_GET_MSR_INDEX_LIST names every register that holds PMU state, under one of its aliases.
+#[case]
 fn msr_list_covers_the_pmu(pmu: &Pmu, g: &mut Guest) {
     let status = pmu.has_global_registers().then(|| pmu.global_status_msr());
     let capabilities = pmu.capabilities.map(|_| msr::PERF_CAPABILITIES);
@@ -26,6 +16,7 @@ fn msr_list_covers_the_pmu(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// The guest reads what the host wrote, before the first run and after it, and the host reads what the guest wrote.
+#[case(sweep = sweep::generations)]
 fn host_and_guest_agree(pmu: &Pmu, g: &mut Guest) {
     let registers = state_registers(pmu);
     for &(register, value) in registers.iter().rev() {
@@ -45,6 +36,7 @@ fn host_and_guest_agree(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// The host reads a running counter's whole count, and its write replaces that count.
+#[case(needs = [needs::EXACT], also_emulated)]
 fn host_sees_running_count(pmu: &Pmu, g: &mut Guest) {
     const WRITTEN: u64 = 1_000_000;
     Meter::each(pmu, g, Counting::everywhere(pmu, Event::Branches), |g, meter, Counting { counter, event, .. }| {
@@ -70,6 +62,7 @@ fn host_sees_running_count(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A counter that the host programs, with its enables in either order, counts from the guest's next instruction.
+#[case(needs = [needs::EXACT], sweep = sweep::generations)]
 fn host_write_starts_counter(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, Counting::everywhere(pmu, Event::Branches).take(1), |g, meter, counting| {
         let select = (pmu.select_msr(counting.counter.index()), counting.select.into_bits());
@@ -91,6 +84,7 @@ fn host_write_starts_counter(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// The host's write to a legacy counter register keeps all its bits, so that a restore does not change the count.
+#[case(needs = [needs::INTEL, needs::GENERAL], sweep = sweep::generations)]
 fn host_write_is_not_sign_extended(pmu: &Pmu, g: &mut Guest) {
     for counter in pmu.general_counters() {
         for value in [0x8000_0000, 0x12_7fff_ffff & pmu.maximum(counter)] {
@@ -102,6 +96,7 @@ fn host_write_is_not_sign_extended(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// The host sets and clears status bits by writing the status itself. Its write to the clearing register clears nothing.
+#[case(needs = [needs::GLOBAL])]
 fn host_sets_status(pmu: &Pmu, g: &mut Guest) {
     let all = Global::of(pmu.counters()).into_bits();
     for status in pmu.counters().map(Counter::global_bit).chain([0, all]) {
@@ -115,6 +110,7 @@ fn host_sets_status(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// The host cannot set the status bit of a counter that does not exist: the guest could never clear it.
+#[case(needs = [needs::GLOBAL], sweep = sweep::generations)]
 fn host_cannot_set_reserved_status(pmu: &Pmu, g: &mut Guest) {
     for bit in set_bits(low_bits(48) & !Global::of(pmu.counters()).into_bits()) {
         let write = g.host_before_run().set_msr(pmu.global_status_msr(), 1u64 << bit);
@@ -123,6 +119,7 @@ fn host_cannot_set_reserved_status(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// The host cannot set reserved bits in a select, in the fixed control or in the global control.
+#[case(needs = [needs::INTEL, needs::GENERAL, needs::GLOBAL])]
 fn host_cannot_set_reserved_controls(pmu: &Pmu, g: &mut Guest) {
     let absent_counters = low_bits(48) & !Global::of(pmu.counters()).into_bits();
     let absent_fields = (0..8)

@@ -4,14 +4,11 @@ use crate::x86::overflow::{overflow_once, wait_for_skid};
 use crate::x86::support::*;
 use crate::x86::sweep::{FIXED_COUNTERS, GENERAL_COUNTERS, Grid, VERSION, grid};
 
-pub const CASES: &[Case] = &[
-    case!(State, absent_listed_registers_hold_zero)
-        .needs(&[needs::INTEL])
-        .only_on(|_, _| grid().by(VERSION, [2u8, 1, 0]).by(GENERAL_COUNTERS, [1u8]).by(FIXED_COUNTERS, [1u8])),
-    case!(State, taken_interrupt_is_not_repeated).needs(&[needs::EXACT, needs::GLOBAL]),
-];
-
 /// The host can read a listed register that this vCPU lacks, as zero, and can write zero to it and nothing else.
+#[case(
+    needs = [needs::INTEL],
+    only_on = |_, _| grid().by(VERSION, [2u8, 1, 0]).by(GENERAL_COUNTERS, [1u8]).by(FIXED_COUNTERS, [1u8])
+)]
 fn absent_listed_registers_hold_zero(pmu: &Pmu, g: &mut Guest) {
     let listed_for = |pmu: &Pmu| -> Vec<Msr> {
         let as_listed = |register| msr::A_PMC.index_of(register).map_or(register, |index| msr::PMC.at(index));
@@ -30,6 +27,7 @@ fn absent_listed_registers_hold_zero(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// An interrupt that the guest has taken does not come again in the new VM, although its status bit is still set.
+#[case(needs = [needs::EXACT, needs::GLOBAL])]
 fn taken_interrupt_is_not_repeated(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, [Counting::first(pmu, Event::Branches).interrupting()], |g, meter, _| {
         g.accept_overflow_interrupts(Delivery::Vector);

@@ -3,18 +3,12 @@
 use crate::x86::overflow::{overflow_once, sources, take_status, wait_for_skid};
 use crate::x86::support::*;
 
-pub const CASES: &[Case] = &[
-    case!(State, registers_survive_migration).sweep(sweep::generations),
-    case!(State, counts_continue_after_migration).needs(&[needs::EXACT]).sweep(sweep::generations),
-    case!(State, pending_overflow_survives_migration).needs(&[needs::EXACT]).sweep(sweep::generations),
-    case!(State, armed_counters_overflow_after_migration).needs(&[needs::EXACT]).sweep(sweep::generations),
-];
-
 fn migrate(g: &mut Guest) {
     g.host().migrate().expect_eq(0, basis::SAVE_AND_RESTORE);
 }
 
 /// With a distinct value in every register, each reads the same in the new VM.
+#[case(sweep = sweep::generations)]
 fn registers_survive_migration(pmu: &Pmu, g: &mut Guest) {
     let registers = state_registers(pmu);
     write_state(g, &registers);
@@ -33,11 +27,13 @@ fn registers_survive_migration(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Counters that are running when they are saved go on in the new VM, and lose or gain nothing.
+#[case(needs = [needs::EXACT], sweep = sweep::generations)]
 fn counts_continue_after_migration(pmu: &Pmu, g: &mut Guest) {
     expect_all_count_across(pmu, g, [100, 200], basis::SAVE_AND_RESTORE, migrate);
 }
 
 /// Status bits, and an interrupt that the guest has not yet taken, arrive in the new VM once.
+#[case(needs = [needs::EXACT], sweep = sweep::generations)]
 fn pending_overflow_survives_migration(pmu: &Pmu, g: &mut Guest) {
     let countings = sources(pmu, g).into_iter().map(Counting::interrupting);
     let Some(round) = rounds(g, countings).into_iter().next() else { return };
@@ -58,6 +54,7 @@ fn pending_overflow_survives_migration(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A running counter that is saved short of its wrap overflows at that point in the new VM, and not on arrival.
+#[case(needs = [needs::EXACT], sweep = sweep::generations)]
 fn armed_counters_overflow_after_migration(pmu: &Pmu, g: &mut Guest) {
     let countings =
         [Counting::first(pmu, Event::Branches)].into_iter().chain(Counting::fixed(pmu).filter(Counting::is_exact));

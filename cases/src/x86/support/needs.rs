@@ -2,7 +2,7 @@
 
 use pmucheck_profiles::Event;
 
-use crate::x86::Need;
+use crate::x86::definition::Need;
 
 pub const INTEL: Need = Need("needs an Intel PMU", |pmu| pmu.is_intel());
 pub const GENERAL: Need = Need("needs a general counter", |pmu| pmu.general_bits() != 0);

@@ -5,17 +5,12 @@ use crate::x86::support::*;
 
 const ALIASES: Need = Need("needs PMU version 6", |pmu| pmu.has_v6_aliases());
 
-pub const CASES: &[Case] = &[
-    case!(Enumeration, aliases_need_version_6).needs(&[needs::INTEL]).sweep(sweep::versions_and_holes),
-    case!(Registers, aliases_hold_one_value).needs(&[ALIASES]).sweep(sweep::sparse_bitmaps).also_emulated(),
-    case!(Registers, aliases_drive_a_counter).needs(&[ALIASES, needs::EXACT]),
-];
-
 fn counter_alias(counter: Counter) -> Msr {
     if counter.is_fixed() { msr::V6_FIXED_CTR } else { msr::V6_GP_CTR }.at(counter.index())
 }
 
 /// The aliases from MSR 0x1900 exist from version 6, and then only for the counters that exist.
+#[case(group = "enumeration", needs = [needs::INTEL], sweep = sweep::versions_and_holes)]
 fn aliases_need_version_6(pmu: &Pmu, g: &mut Guest) {
     for counter in (0..12).map(Counter::General).chain((0..8).map(Counter::Fixed)) {
         let select = (!counter.is_fixed()).then(|| msr::V6_GP_CFG_A.at(counter.index()));
@@ -32,6 +27,7 @@ fn aliases_need_version_6(pmu: &Pmu, g: &mut Guest) {
 
 /// What is written to a counter or select through its version 6 alias reads from its older address, and the other way
 /// round. An alias takes a counter's full width, and no more.
+#[case(group = "registers", needs = [ALIASES], sweep = sweep::sparse_bitmaps, also_emulated)]
 fn aliases_hold_one_value(pmu: &Pmu, g: &mut Guest) {
     let alias_of = |register| {
         let select = pmu.general_counters().find(|counter| pmu.select_msr(counter.index()) == register);
@@ -59,6 +55,7 @@ fn aliases_hold_one_value(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A driver that uses only the version 6 aliases, as Linux does there, gets an exact count from each general counter.
+#[case(group = "registers", needs = [ALIASES, needs::EXACT])]
 fn aliases_drive_a_counter(pmu: &Pmu, g: &mut Guest) {
     for counting in rounds(g, Counting::everywhere(pmu, Event::Branches)).concat() {
         let (select, counter) = (msr::V6_GP_CFG_A.at(counting.counter.index()), counter_alias(counting.counter));

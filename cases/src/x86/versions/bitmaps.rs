@@ -6,20 +6,12 @@ use super::EXTENDED_LEAF;
 use crate::x86::enumeration::exists_if_enumerated;
 use crate::x86::support::*;
 
-pub const CASES: &[Case] = &[
-    case!(Enumeration, extended_leaf_includes_leaf_0xa).needs(&[needs::INTEL]).sweep(sweep::versions),
-    case!(Enumeration, sparse_counters).needs(&[needs::INTEL, needs::GLOBAL]).sweep(sweep::sparse_bitmaps),
-    case!(Enumeration, later_fixed_counters_match_general_ones)
-        .needs(&[needs::INTEL, needs::GLOBAL])
-        .sweep(sweep::versions),
-    case!(Enumeration, metrics_need_their_capability).needs(&[needs::INTEL]).sweep(sweep::versions),
-];
-
 /// Slots, bad speculation, frontend bound and retiring.
 const LATER_FIXED: std::ops::RangeInclusive<u8> = 3..=6;
 
 /// Leaf 0x23 exists only where leaf 7 says so. Its bitmaps set a bit for what is there, and hold every counter and
 /// event of leaf 0xA.
+#[case(group = "enumeration", needs = [needs::INTEL], sweep = sweep::versions)]
 fn extended_leaf_includes_leaf_0xa(pmu: &Pmu, g: &mut Guest) {
     let flag = cpuid::HAS_EXTENDED;
     let enumerated = g.cpuid(flag.id.leaf, flag.id.subleaf)[flag.register].masked(flag.mask.into());
@@ -41,6 +33,7 @@ fn extended_leaf_includes_leaf_0xa(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Exactly the counters in the bitmaps exist and have a global enable, whatever holes lie between them, and each counts.
+#[case(group = "enumeration", needs = [needs::INTEL, needs::GLOBAL], sweep = sweep::sparse_bitmaps)]
 fn sparse_counters(pmu: &Pmu, g: &mut Guest) {
     let general = (0..msr::PMC.length).map(Counter::General);
     for counter in general.chain((0..=*LATER_FIXED.end()).map(Counter::Fixed)) {
@@ -62,6 +55,7 @@ fn sparse_counters(pmu: &Pmu, g: &mut Guest) {
 
 /// Each of fixed counters 3 to 6 counts what a general counter beside it counts for the same top-down event, among
 /// mispredicts and among cache misses. One that is not enumerated cannot be enabled.
+#[case(group = "enumeration", needs = [needs::INTEL, needs::GLOBAL], sweep = sweep::versions)]
 fn later_fixed_counters_match_general_ones(pmu: &Pmu, g: &mut Guest) {
     const SAME_EVENT: Basis =
         Basis::Heuristic("two counters of one event that start and stop together differ by far less than an eighth");
@@ -93,6 +87,7 @@ fn later_fixed_counters_match_general_ones(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// IA32_PERF_METRICS and its RDPMC type exist exactly where IA32_PERF_CAPABILITIES says so.
+#[case(group = "enumeration", needs = [needs::INTEL], sweep = sweep::versions)]
 fn metrics_need_their_capability(pmu: &Pmu, g: &mut Guest) {
     let has_metrics = pmu.capabilities.is_some_and(|capabilities| capabilities.perf_metrics());
     g.try_rdpmc(RdpmcSelector::new().with_kind(RdpmcSelector::METRICS)).fault.expect_gp_if(!has_metrics, basis::RDPMC);

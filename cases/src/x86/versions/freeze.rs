@@ -5,10 +5,6 @@ use iced_x86::code_asm::*;
 use crate::x86::overflow::{take_status, wait_for_skid};
 use crate::x86::support::*;
 
-pub const CASES: &[Case] = &[case!(Overflow, interrupt_freezes_counters)
-    .needs(&[needs::INTEL, needs::GLOBAL, needs::PDCM, needs::EXACT])
-    .sweep(sweep::versions)];
-
 const FREEZE: Basis = Basis::Architecture("Intel SDM vol. 3B, \"Freezing LBR and Performance Counters on PMI\"");
 const FROZEN: u64 = Global::new().with_counters_frozen(true).into_bits();
 const PERIOD: u32 = 200;
@@ -17,6 +13,7 @@ const WATCHED_BRANCHES: u32 = 100;
 /// With its bit in IA32_DEBUGCTL, an overflow that interrupts stops every counter until software restarts them: by
 /// clearing the global control up to version 3, and from version 4 through a status bit. Where the bit is refused,
 /// nothing freezes.
+#[case(group = "overflow", needs = [needs::INTEL, needs::GLOBAL, needs::PDCM, needs::EXACT], sweep = sweep::versions)]
 fn interrupt_freezes_counters(pmu: &Pmu, g: &mut Guest) {
     let [Some(trigger), Some(witness)] = [0, 1].map(|nth| Counting::everywhere(pmu, Event::Branches).nth(nth)) else {
         return g.skip("needs two general counters");

@@ -5,12 +5,6 @@ use crate::x86::support::*;
 
 const NEEDS: &[Need] = &[needs::INTEL, needs::EXACT];
 
-pub const CASES: &[Case] = &[
-    case!(Registers, any_thread).needs(NEEDS).sweep(sweep::any_thread),
-    case!(Registers, second_unit_mask).needs(NEEDS).sweep(sweep::select_extensions),
-    case!(Registers, equality_flag).needs(NEEDS).sweep(sweep::select_extensions),
-];
-
 /// Expects each counter to refuse `change` to its control, and to keep what that held.
 fn expect_refused(pmu: &Pmu, g: &mut Guest, countings: Vec<Counting>, change: impl Fn(EventSelect) -> EventSelect) {
     for counting in countings {
@@ -28,6 +22,7 @@ fn general(pmu: &Pmu) -> Vec<Counting> {
 
 /// From version 3, a counter with AnyThread counts at least its own thread's events. Where CPUID deprecates the bit, it
 /// is ignored. Before version 3 it raises #GP.
+#[case(group = "registers", needs = NEEDS, sweep = sweep::any_thread)]
 fn any_thread(pmu: &Pmu, g: &mut Guest) {
     const VERSION_3: Basis =
         Basis::Architecture("Intel SDM vol. 3B, \"Architectural Performance Monitoring Version 3\"");
@@ -51,6 +46,7 @@ fn any_thread(pmu: &Pmu, g: &mut Guest) {
 
 /// Where leaf 0x23 has the second unit mask, each select holds it beside the first, and once it is zero again counts
 /// the plain event. Elsewhere it raises #GP.
+#[case(group = "registers", needs = NEEDS, sweep = sweep::select_extensions)]
 fn second_unit_mask(pmu: &Pmu, g: &mut Guest) {
     if !pmu.extended.is_some_and(|leaf| leaf.umask2) {
         return expect_refused(pmu, g, general(pmu), |select| select.with_umask2(1));
@@ -67,6 +63,7 @@ fn second_unit_mask(pmu: &Pmu, g: &mut Guest) {
 
 /// Where leaf 0x23 has the equality flag, the cycles with exactly one instruction and those with at least two add up
 /// to those with at least one. Elsewhere the flag raises #GP.
+#[case(group = "registers", needs = NEEDS, sweep = sweep::select_extensions)]
 fn equality_flag(pmu: &Pmu, g: &mut Guest) {
     const PASSES: u32 = 400;
     const SUM: Basis = Basis::Heuristic(

@@ -5,18 +5,13 @@ use pmucheck_profiles::set_bits;
 use super::VERSION_4;
 use crate::x86::support::*;
 
-pub const CASES: &[Case] = &[
-    case!(Registers, status_bits_can_be_set).sweep(sweep::versions),
-    case!(Registers, status_set_refuses_reserved_bits).needs(&[needs::INTEL]).sweep(sweep::versions),
-    case!(Registers, in_use_follows_controls).needs(&[needs::INTEL, needs::GENERAL]).sweep(sweep::versions),
-];
-
 const STATUS_SET: Basis = Basis::Architecture(
     "Intel SDM vol. 3B, \"Architectural Performance Monitoring Version 4\"; AMD PPR, PerfCntrGlobalStatusSet",
 );
 
 /// From version 4 and with PerfMonV2, software sets each counter's status bit, leaving the others, and clears it again.
 /// Before that there is no register for it.
+#[case(group = "registers", sweep = sweep::versions)]
 fn status_bits_can_be_set(pmu: &Pmu, g: &mut Guest) {
     let Some(register) = pmu.status_set_msr() else {
         return expect_absent(g, if pmu.is_intel() { msr::GLOBAL_STATUS_SET } else { msr::AMD_GLOBAL_STATUS_SET }, 1);
@@ -36,6 +31,7 @@ fn status_bits_can_be_set(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Setting the status bit of a counter that does not exist, or a reserved one, raises #GP and sets nothing.
+#[case(group = "registers", needs = [needs::INTEL], sweep = sweep::versions)]
 fn status_set_refuses_reserved_bits(pmu: &Pmu, g: &mut Guest) {
     if pmu.status_set_msr().is_none() {
         return expect_absent(g, msr::GLOBAL_STATUS_SET, 1 << 31);
@@ -49,6 +45,7 @@ fn status_set_refuses_reserved_bits(pmu: &Pmu, g: &mut Guest) {
 
 /// From version 4, a read-only register shows each select with an event number, each fixed counter with a ring, and
 /// whether any of them may interrupt. Before that it does not exist.
+#[case(group = "registers", needs = [needs::INTEL, needs::GENERAL], sweep = sweep::versions)]
 fn in_use_follows_controls(pmu: &Pmu, g: &mut Guest) {
     const INTERRUPT_IN_USE: u64 = 1 << 63;
     if pmu.version < 4 {

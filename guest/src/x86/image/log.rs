@@ -4,9 +4,9 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::Observations;
-use crate::x86::protocol::{self, Ending, Hypercall, Run};
+use crate::x86::protocol::{self, Hypercall};
 use crate::x86::{Payload, layout};
+use crate::{Ending, Observations, Run, SelfCheck};
 
 pub const TAG: &str = "# pmu: ";
 /// The first words of the records. In every release, a log starts with `begin` and pmucheck's version.
@@ -88,9 +88,9 @@ impl<'a> Log<'a> {
     }
 
     /// Whether the payload called `name` ran to its end without a miss.
-    pub fn held(&self, name: &str) -> Option<bool> {
+    pub fn passed(&self, name: &str) -> Option<bool> {
         let run = self.record(&[RUN, name]).and_then(|words| read_run(words.get(1..)?))?;
-        Some(matches!(run.ending, Ending::Finished { misses, .. } if misses.is_empty()))
+        Some(matches!(run.ending, Ending::Finished(Some(check)) if check.misses.is_empty()))
     }
 
     /// How the payload called `name` went, if the log got that far. It is an error if the image had another payload.
@@ -117,7 +117,7 @@ fn read_run(words: &[&str]) -> Option<Run> {
     let (misses, slots) = rest.split_at_checked(misses.try_into().ok()?)?;
     let ending = match Hypercall::decode(last.try_into().ok()?)? {
         Hypercall::End(evaluated) => {
-            Ending::Finished { evaluated, misses: misses.iter().map(|&index| index as u32).collect() }
+            Ending::Finished(Some(SelfCheck { evaluated, misses: misses.iter().map(|&index| index as u32).collect() }))
         }
         Hypercall::Exception(vector) => {
             Ending::Exception { vector, address: *slots.get(protocol::EXCEPTION_ADDRESS.0 as usize)? }

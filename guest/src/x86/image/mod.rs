@@ -53,7 +53,7 @@ impl Serial {
 
 /// Whether a payload ran to its end without a miss. It is false for one that has not run.
 #[derive(Clone, Copy, Debug)]
-pub struct Held(u64);
+pub struct Passed(u64);
 
 /// An image under construction.
 pub struct Image {
@@ -105,16 +105,16 @@ impl Image {
     }
 
     /// Runs `payload` and prints its record. At a host step it prints [`log::PAUSED`] and waits for a byte to come in.
-    pub fn run(&mut self, name: &str, payload: &Payload) -> Held {
+    pub fn run(&mut self, name: &str, payload: &Payload) -> Passed {
         self.words(&format!("{} {name} {}\n", log::RUN, log::fingerprint(payload)));
-        let held = Held(self.append(&[0]));
+        let passed = Passed(self.append(&[0]));
         let (reset, slots, payload) = (self.reset, payload.expectations.slots, self.store_payload(payload));
-        self.steps.extend([Step::Run { reset, payload, slots, held }, Step::Seal]);
-        held
+        self.steps.extend([Step::Run { reset, payload, slots, passed }, Step::Seal]);
+        passed
     }
 
-    /// Carries out `body` only if each of these payloads has held, or not, as given.
-    pub fn when<T>(&mut self, conditions: &[(Held, bool)], body: impl FnOnce(&mut Self) -> T) -> T {
+    /// Carries out `body` only if each of these payloads has passed, or not, as given.
+    pub fn when<T>(&mut self, conditions: &[(Passed, bool)], body: impl FnOnce(&mut Self) -> T) -> T {
         let outer = std::mem::take(&mut self.steps);
         let result = body(self);
         let steps = std::mem::replace(&mut self.steps, outer);

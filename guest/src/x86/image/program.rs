@@ -7,7 +7,7 @@ use pmucheck_profiles::{cpuid, msr};
 
 use super::entry::MULTIBOOT_LOADER;
 use super::print::{Printer, status};
-use super::{BASE, Held, Image, log, variable};
+use super::{BASE, Image, Passed, log, variable};
 use crate::x86::layout::{self, apic, selector};
 use crate::x86::protocol::{self, Hypercall};
 use crate::x86::runtime::{MISSES, RESUME, slot};
@@ -20,8 +20,8 @@ pub(super) enum Step {
     Seal,
     Cpuid { leaf: u32, subleaf: u32 },
     Capabilities,
-    Run { reset: u64, payload: u64, slots: u32, held: Held },
-    When { conditions: Vec<(Held, bool)>, steps: Vec<Step> },
+    Run { reset: u64, payload: u64, slots: u32, passed: Passed },
+    When { conditions: Vec<(Passed, bool)>, steps: Vec<Step> },
     ShutDown { reset: u64 },
 }
 
@@ -75,17 +75,17 @@ impl Step {
             Self::Seal => call(routines.print.seal, &[]),
             Self::Cpuid { leaf, subleaf } => call(routines.cpuid, &[(eax, leaf.into()), (ecx, subleaf.into())]),
             Self::Capabilities => call(routines.capabilities, &[]),
-            Self::Run { reset, payload, slots, held } => {
+            Self::Run { reset, payload, slots, passed } => {
                 call(routines.launch, &[(ebx, reset)]);
                 call(routines.launch, &[(ebx, payload)]);
-                call(routines.observations, &[(ebx, held.0), (ebp, slots.into())]);
+                call(routines.observations, &[(ebx, passed.0), (ebp, slots.into())]);
             }
             Self::ShutDown { reset } => {
                 call(routines.launch, &[(ebx, reset)]);
                 call(routines.shut_down, &[]);
             }
             Self::When { ref conditions, ref steps } => {
-                let test = |&(Held(flag), wanted): &(Held, bool)| {
+                let test = |&(Passed(flag), wanted): &(Passed, bool)| {
                     code.emit(|a| a.cmp(byte_ptr(flag), u32::from(wanted)));
                     code.branch_forward(Code::Jne_rel32_64)
                 };

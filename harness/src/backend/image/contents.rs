@@ -5,7 +5,7 @@ use pmucheck_cases::x86::probe::CapacityProbe;
 use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::Platform;
 use pmucheck_guest::x86::image::survey::{self, MachineFact};
-use pmucheck_guest::x86::image::{Passed, Image, Serial, reset};
+use pmucheck_guest::x86::image::{Image, Passed, Serial, reset};
 use pmucheck_profiles::{Pmu, Vendor};
 
 use super::{Environment, VERSION};
@@ -141,10 +141,13 @@ impl Contents {
             probe.as_ref().map(|probe| image.when(&under_kvm, |image| image.run(name, &probe.payload)))
         };
         let all_count = count(&mut image, name::COUNTERS_BEFORE).filter(|_| self.may_lack_counters());
-        for environment in environments.into_iter().filter(|environment| !environment.lacks_counters || environment.is_kvm && all_count.is_some())
+        for environment in environments
+            .into_iter()
+            .filter(|environment| !environment.lacks_counters || environment.is_kvm && all_count.is_some())
         {
             let mut conditions: Vec<_> = environment.answers().map(|(fact, yes)| (answer(fact), yes)).collect();
-            conditions.extend(all_count.filter(|_| environment.is_kvm).map(|passed| (passed, !environment.lacks_counters)));
+            conditions
+                .extend(all_count.filter(|_| environment.is_kvm).map(|passed| (passed, !environment.lacks_counters)));
             image.when(&conditions, |image| {
                 self.add_cases(image, environment, choice, skips);
                 count(image, name::COUNTERS_AFTER);
@@ -158,7 +161,10 @@ impl Contents {
     fn add_cases(&self, image: &mut Image, environment: Environment, choice: &Choice, skips: bool) {
         let plan = self.plan(environment);
         let variants = plan.select(choice);
-        image.line(&format!("# Provisional: `pmucheck report` gives the verdicts on this log.\r\n1..{}", variants.len()));
+        image.line(&format!(
+            "# Provisional: `pmucheck report` gives the verdicts on this log.\r\n1..{}",
+            variants.len()
+        ));
         for (variant, number) in variants.iter().zip(1..) {
             let result = format!("ok {number} {}", variant.id());
             match plan.payload(variant) {

@@ -2,23 +2,20 @@
 
 use std::sync::LazyLock;
 
+use pmucheck_cases::Tier;
+use pmucheck_guest::x86::image::survey::{self, MachineFact};
 use pmucheck_guest::x86::protocol::Hypercall;
-use pmucheck_guest::x86::{Capacity, Payload};
-use pmucheck_guest::{BugStatus, Scope};
+use pmucheck_guest::x86::{Capacity, Payload, Platform};
+use pmucheck_guest::{BugStatus, Ending, PmuMode, Run, Scope};
 use pmucheck_machine::driver;
 use pmucheck_model::{Model, Options};
-use pmucheck_profiles::{Dump, Profile};
+use pmucheck_profiles::{Dump, Pmu, Profile};
 use rstest::rstest;
 
 use super::contents::name;
 use super::*;
-use crate::plan::Choice;
-use pmucheck_cases::Tier;
-use pmucheck_guest::{Ending, PmuMode, Run};
-use pmucheck_guest::x86::Platform;
-use pmucheck_guest::x86::image::survey::{self, MachineFact};
-use pmucheck_profiles::Pmu;
 use crate::gate::{Exit, Verdict};
+use crate::plan::Choice;
 use crate::result::{Report, Status};
 
 const KVM: Environment = Environment {
@@ -65,7 +62,8 @@ impl Boot {
         let mut model = model("skylake-sp");
         let cpuid = dump(&model.platform().offer);
         let profile = Dump::parse(&cpuid).unwrap().profile(None).unwrap();
-        let options = ImageOptions::new(profile, filters.iter().map(|&filter| filter.into()).collect(), mode, String::new());
+        let options =
+            ImageOptions::new(profile, filters.iter().map(|&filter| filter.into()).collect(), mode, String::new());
         let mut records = vec![format!("begin {VERSION}"), options.to_record(), cpuid];
         for (fact, _) in MachineFact::ALL {
             let is_yes = environment.answers().any(|answer| answer == (fact, true));
@@ -73,8 +71,10 @@ impl Boot {
         }
         let contents = options.contents().unwrap();
         let (plan, probe) = (contents.plan(environment), contents.capacity_probe().filter(|_| environment.is_kvm));
-        let cases =
-            plan.select(&options.choice()).into_iter().filter_map(|variant| match plan.payload(&variant) { Ok(pmucheck_cases::Payload::X86(payload)) => Some((payload, variant.id())), _ => None });
+        let cases = plan.select(&options.choice()).into_iter().filter_map(|variant| match plan.payload(&variant) {
+            Ok(pmucheck_cases::Payload::X86(payload)) => Some((payload, variant.id())),
+            _ => None,
+        });
         for (payload, name) in probe.map(|probe| (probe.payload, name::COUNTERS_BEFORE.into())).into_iter().chain(cases)
         {
             let mut run = driver::run(&mut model, &payload, &contents.pmu).unwrap();
@@ -199,7 +199,11 @@ fn a_cpu_that_contradicts_the_profile_is_refused_by_field() {
 #[case::kvm_in_an_unknown_mode(KVM, None, Status::Known)]
 #[case::kvm_in_that_mode(KVM, Some(PmuMode::PerfBased), Status::Known)]
 #[case::kvm_in_the_other_mode(KVM, Some(PmuMode::Mediated), Status::Fail)]
-fn a_bug_is_known_only_under_kvm(#[case] environment: Environment, #[case] mode: Option<PmuMode>, #[case] wanted: Status) {
+fn a_bug_is_known_only_under_kvm(
+    #[case] environment: Environment,
+    #[case] mode: Option<PmuMode>,
+    #[case] wanted: Status,
+) {
     let boot = Boot::new(&["overflow.period_of_one"], environment, mode, |_, payload, run| {
         make_see(payload, run, |expectation| {
             let is_perf_based = |standing: &BugStatus| {
@@ -258,5 +262,8 @@ fn the_guest_agrees_with_its_own_profile_and_with_no_other() {
 fn the_cases_can_be_built_for_bare_amd() {
     let contents = Contents::new(&built_in("zen4"));
     let plan = contents.plan(Environment { is_amd: true, svm_enable: true, ..BARE });
-    assert!(plan.select(&Choice::everything(Tier::Quick)).iter().filter(|variant| plan.payload(variant).is_ok()).count() > 50);
+    assert!(
+        plan.select(&Choice::everything(Tier::Quick)).iter().filter(|variant| plan.payload(variant).is_ok()).count()
+            > 50
+    );
 }

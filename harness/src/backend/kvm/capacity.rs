@@ -3,9 +3,8 @@
 use std::io::{self, Read};
 
 use pmucheck_cases::x86::probe::CapacityProbe;
-use pmucheck_guest::PmuMode;
-use pmucheck_guest::Ending;
 use pmucheck_guest::x86::{Capacity, Platform};
+use pmucheck_guest::{Ending, PmuMode};
 use pmucheck_machine::{Machine, driver};
 use pmucheck_profiles::{Event, Pmu};
 

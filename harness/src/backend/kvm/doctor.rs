@@ -6,10 +6,10 @@ use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::{Capacity, Platform};
 use pmucheck_profiles::cpuid;
 
-use super::system::{MSR_INDEX_LIST, host_has, text};
 use super::capacity;
-use crate::result::Host;
+use super::system::{MSR_INDEX_LIST, host_has, text};
 use crate::backend::Diagnosis;
+use crate::result::Host;
 
 const LAB: &str = "the lab runs real KVM on an emulated PMU: cargo lab -- run";
 

@@ -8,21 +8,20 @@ mod raw;
 mod system;
 mod vcpu;
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
 use pmucheck_guest::x86::Platform;
-use std::sync::atomic::AtomicBool;
-use crate::run::{Runner, Runners};
 use pmucheck_profiles::Profile;
 
 use self::cores::Cores;
-use super::Diagnosis;
 use self::machine::KvmMachine;
 use self::system::System;
+use super::Diagnosis;
 use crate::plan::Plan;
-use crate::run::{Backend, Execution};
 use crate::result::{BackendKind, Host};
+use crate::run::{Backend, Execution, Runner, Runners};
 
 #[derive(Clone)]
 struct KvmMachines {
@@ -90,7 +89,9 @@ pub fn open(profile: Option<&Profile>) -> Result<Backend> {
 pub fn diagnose() -> Result<Diagnosis> {
     let system = match System::open() {
         Ok(system) => Arc::new(system),
-        Err(error) => return Ok(Diagnosis { facts: Vec::new(), problems: vec![doctor::no_device(&error)], is_usable: false }),
+        Err(error) => {
+            return Ok(Diagnosis { facts: Vec::new(), problems: vec![doctor::no_device(&error)], is_usable: false });
+        }
     };
     let machines = KvmMachines { system, cores: Cores::allowed()? };
     let platform = machines.platform()?;

@@ -56,7 +56,11 @@ impl MappedVm {
             ..Default::default()
         };
         let mut argument = Argument { header, events: [0; _] };
-        argument.events.get_mut(..filter.entries.len()).ok_or(io::ErrorKind::InvalidInput)?.copy_from_slice(&filter.entries);
+        argument
+            .events
+            .get_mut(..filter.entries.len())
+            .ok_or(io::ErrorKind::InvalidInput)?
+            .copy_from_slice(&filter.entries);
         // SAFETY: the kernel only reads the header and as many entries as it announces, which are all there.
         let result = unsafe { ioctl_with_ptr(&self.fd, KVM_SET_PMU_EVENT_FILTER(), &raw const argument) };
         if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }

@@ -13,7 +13,7 @@ use rustix::fs::{CWD, Mode, mkfifoat};
 use serde_json::{Value, json};
 
 use crate::backend::command::Vmm;
-use crate::backend::vmm::{self, Stop, Limits, Session};
+use crate::backend::vmm::{self, Limits, Session, Stop};
 
 const POLL: Duration = Duration::from_millis(5);
 
@@ -127,7 +127,9 @@ impl Monitor {
                 while !has_ended.load(Ordering::Relaxed) {
                     match self.migration_end() {
                         Some(MigrationEnd::Completed) if is_ready() => return self.execute(then, json!({})),
-                        Some(MigrationEnd::Failed | MigrationEnd::Refused(_)) => return self.execute("quit", json!({})),
+                        Some(MigrationEnd::Failed | MigrationEnd::Refused(_)) => {
+                            return self.execute("quit", json!({}));
+                        }
                         _ => thread::sleep(POLL),
                     }
                 }

@@ -1,13 +1,23 @@
-//! A case, its requirements, and the variants in which it runs.
+//! The options of an x86 case, and the variants in which it runs.
 
 use std::sync::Arc;
 
 use pmucheck_guest::x86::{Guest, Payload, Platform};
-use pmucheck_profiles::Pmu;
+use pmucheck_profiles::{FileEvent, Pmu};
 
-use super::event_file::ListedEvent;
+use super::event_list::{EventList, ListedEvent};
 use super::sweep::{CraftedCpuid, Sweep};
-use crate::{Tier, Title};
+use crate::naming::Tier;
+
+/// Where x86 cases run.
+#[derive(Clone)]
+pub struct Target {
+    pub platform: Platform,
+    /// The PMU that a guest gets when no CPUID is crafted.
+    pub base: Pmu,
+    /// The events that `events.file` checks.
+    pub events: Option<EventList>,
+}
 
 /// A requirement on the guest's PMU, and what to say when it is not met.
 #[derive(Clone, Copy)]
@@ -25,14 +35,18 @@ enum View {
 }
 
 #[derive(Clone, Copy)]
-pub struct Case {
-    pub title: Title,
-    /// Whether the case can only run where the backend has a PMU to offer.
+enum Body {
+    Plain(fn(&Pmu, &mut Guest)),
+    /// Has one variant for each event of the target's file.
+    ForEachEvent(fn(&Pmu, &mut Guest, &FileEvent)),
+}
+
+/// A case's function and options. The methods that return `Self` are the options of `#[case]`.
+pub struct Definition {
     pub needs_pmu: bool,
-    /// For a case that the model cannot run: a run in which it fails, which shows that it can.
     pub failing_run: Option<&'static str>,
-    build: fn(&Pmu, &mut Guest),
-    needs: &'static [Need],
+    body: Body,
+    needs: Vec<Need>,
     sweep: Option<Sweep>,
     only_crafted: bool,
     in_selftest: bool,
@@ -40,14 +54,25 @@ pub struct Case {
     view: View,
 }
 
-impl Case {
-    pub(super) const fn new(title: Title, build: fn(&Pmu, &mut Guest)) -> Self {
+impl From<fn(&Pmu, &mut Guest)> for Definition {
+    fn from(body: fn(&Pmu, &mut Guest)) -> Self {
+        Self::new(Body::Plain(body))
+    }
+}
+
+impl From<fn(&Pmu, &mut Guest, &FileEvent)> for Definition {
+    fn from(body: fn(&Pmu, &mut Guest, &FileEvent)) -> Self {
+        Self::new(Body::ForEachEvent(body))
+    }
+}
+
+impl Definition {
+    fn new(body: Body) -> Self {
         Self {
-            title,
             needs_pmu: true,
             failing_run: None,
-            build,
-            needs: &[],
+            body,
+            needs: Vec::new(),
             sweep: None,
             only_crafted: false,
             in_selftest: false,
@@ -56,66 +81,74 @@ impl Case {
         }
     }
 
-    pub(super) const fn needs(self, needs: &'static [Need]) -> Self {
-        Self { needs, ..self }
+    /// Is skipped, with the first reason, where one of these is not met.
+    pub fn needs(self, needs: impl Into<Vec<Need>>) -> Self {
+        Self { needs: needs.into(), ..self }
     }
 
-    pub(super) const fn without_pmu(self) -> Self {
+    /// Also runs where the backend has no PMU to offer.
+    pub fn without_pmu(self) -> Self {
         Self { needs_pmu: false, ..self }
     }
 
     /// Also runs on the crafted CPUIDs of `sweep`, in the default and exhaustive tiers.
-    pub(super) const fn sweep(self, sweep: Sweep) -> Self {
+    pub fn sweep(self, sweep: Sweep) -> Self {
         Self { sweep: Some(sweep), ..self }
     }
 
     /// Says nothing about the profile as it is, so the quick tier runs the first of its crafted CPUIDs.
-    pub(super) const fn only_on(self, sweep: Sweep) -> Self {
+    pub fn only_on(self, sweep: Sweep) -> Self {
         Self { only_crafted: true, ..self.sweep(sweep) }
     }
 
     /// Cites a run that fails the case, in one line that is enough to repeat it.
-    pub(super) const fn seen_to_fail(self, run: &'static str) -> Self {
+    pub fn seen_to_fail(self, run: &'static str) -> Self {
         Self { failing_run: Some(run), ..self }
     }
 
-    pub(super) const fn in_selftest(self) -> Self {
+    pub fn in_selftest(self) -> Self {
         Self { in_selftest: true, ..self }
     }
 
     /// Runs once natively and once with its [`Guest::in_variant_form`] parts under forced emulation.
-    pub(super) const fn also_emulated(self) -> Self {
+    pub fn also_emulated(self) -> Self {
         Self { has_emulated_variant: true, ..self }
     }
 
-    pub(super) const fn blind_to_event_mask(self) -> Self {
+    pub fn blind_to_event_mask(self) -> Self {
         Self { view: View::BlindToEventMask, ..self }
     }
 
-    pub(super) const fn sees_claimed_cpuid(self) -> Self {
+    pub fn sees_claimed_cpuid(self) -> Self {
         Self { view: View::Claimed, ..self }
     }
 
-    /// The variants of a tier, for a guest that gets `base` when nothing is crafted.
-    pub fn variants(&'static self, base: &Pmu, tier: Tier) -> Vec<Variant> {
-        let crafts = |tier| self.sweep.map_or_else(Vec::new, |sweep| sweep(base, tier));
+    pub fn takes_events(&self) -> bool {
+        matches!(self.body, Body::ForEachEvent(_))
+    }
+
+    pub fn variants(&'static self, Target { base, events, .. }: &Target, tier: Tier) -> Vec<Variant> {
+        let plain = Variant { case: self, emulated: false, cpuid: CraftedCpuid::default(), event: None };
+        if self.takes_events() {
+            let events = events.iter().flat_map(|list| &list.events);
+            return events.map(|event| Variant { event: Some(Arc::clone(event)), ..plain.clone() }).collect();
+        }
+        let crafted = |tier| self.sweep.map_or_else(Vec::new, |sweep| sweep(base, tier));
         let mut chosen = match tier {
             Tier::Selftest if !self.in_selftest => return Vec::new(),
             _ if self.needs_pmu && !base.exists() => Vec::new(),
-            Tier::Quick if self.only_crafted => crafts(Tier::Default).into_iter().take(1).collect(),
+            Tier::Quick if self.only_crafted => crafted(Tier::Default).into_iter().take(1).collect(),
             Tier::Quick => Vec::new(),
-            _ => crafts(tier),
+            _ => crafted(tier),
         };
         // A crafted CPUID that the case does not apply to is no variant of it.
-        chosen.retain(|craft| self.needs.is_empty() || self.unmet_need(&craft.apply(base)).is_none());
+        chosen.retain(|cpuid| self.needs.is_empty() || self.unmet_need(&cpuid.apply(base)).is_none());
         if chosen.is_empty() || !self.only_crafted && tier != Tier::Selftest {
             chosen.insert(0, CraftedCpuid::default());
         }
-        let forms: &[bool] = if self.has_emulated_variant { &[false, true] } else { &[false] };
-        let in_form = |&emulated| {
-            chosen.iter().map(move |craft| Variant { case: self, emulated, craft: craft.clone(), event: None })
-        };
-        forms.iter().flat_map(in_form).collect()
+        let emulation: &[bool] = if self.has_emulated_variant { &[false, true] } else { &[false] };
+        let pairs = emulation.iter().flat_map(|&emulated| chosen.iter().map(move |cpuid| (emulated, cpuid.clone())));
+        pairs.map(|(emulated, cpuid)| Variant { emulated, cpuid, ..plain.clone() }).collect()
     }
 
     fn unmet_need(&self, pmu: &Pmu) -> Option<&'static str> {
@@ -125,18 +158,14 @@ impl Case {
 
 #[derive(Clone)]
 pub struct Variant {
-    pub case: &'static Case,
+    case: &'static Definition,
     pub emulated: bool,
-    craft: CraftedCpuid,
+    cpuid: CraftedCpuid,
     /// The event of a file that it checks.
     event: Option<Arc<ListedEvent>>,
 }
 
 impl Variant {
-    pub(super) fn of_event(case: &'static Case, event: Arc<ListedEvent>) -> Self {
-        Self { case, emulated: false, craft: CraftedCpuid::default(), event: Some(event) }
-    }
-
     /// The name of the event of a file that it checks. Each such variant has a payload of its own.
     pub fn event_name(&self) -> Option<&str> {
         self.event.as_ref().map(|event| event.variant.as_str())
@@ -151,28 +180,28 @@ impl Variant {
         match (form, self.is_crafted()) {
             (None, false) => "base".to_owned(),
             (Some(form), false) => form.to_owned(),
-            (None, true) => self.craft.to_string(),
-            (Some(form), true) => format!("{form}_{}", self.craft),
+            (None, true) => self.cpuid.to_string(),
+            (Some(form), true) => format!("{form}_{}", self.cpuid),
         }
     }
 
     pub fn is_crafted(&self) -> bool {
-        !self.craft.is_empty()
+        !self.cpuid.is_empty()
     }
 
     /// What sets the variant apart, as names and values.
     pub fn configuration(&self) -> impl Iterator<Item = (&'static str, u64)> {
         let form = self.case.has_emulated_variant.then_some(("emulated", self.emulated.into()));
-        form.into_iter().chain(self.craft.settings())
+        form.into_iter().chain(self.cpuid.settings())
     }
 
     /// What the guest's CPUID claims.
     pub fn claimed(&self, base: &Pmu) -> Pmu {
-        self.craft.apply(base)
+        self.cpuid.apply(base)
     }
 
     /// What the case is told. With [`Self::emulated`], it decides the payload.
-    pub fn view(&self, base: &Pmu, platform: &Platform) -> Pmu {
+    pub fn view(&self, Target { base, platform, .. }: &Target) -> Pmu {
         let claimed = self.claimed(base);
         match self.case.view {
             View::Claimed => claimed,
@@ -184,9 +213,9 @@ impl Variant {
         }
     }
 
-    /// The payload for `view`, or the requirement that is not met.
-    pub fn payload(&self, view: &Pmu, platform: &Platform) -> Result<Payload, String> {
-        let case = self.case;
+    /// The payload, or the requirement that is not met.
+    pub fn payload(&self, target: &Target) -> Result<Payload, String> {
+        let (case, view, platform) = (self.case, &self.view(target), &target.platform);
         if case.needs_pmu && !platform.offer.exists() {
             return Err("needs a PMU, and the backend offers none".to_owned());
         }
@@ -205,9 +234,12 @@ impl Variant {
         }
         // Skips before building where there is no forced emulation.
         guest.in_variant_form(|_| ());
-        match &self.event {
-            Some(event) => event.build(view, &mut guest),
-            None => (case.build)(view, &mut guest),
+        match (case.body, &self.event) {
+            (Body::Plain(build), _) => build(view, &mut guest),
+            (Body::ForEachEvent(build), event) => match event.as_ref().ok_or("needs an event file")?.on(view) {
+                Ok(event) => build(view, &mut guest, event),
+                Err(reason) => guest.skip(reason),
+            },
         }
         guest.finish()
     }

@@ -1,34 +1,14 @@
 //! The 13 architectural events, each on every counter that can count it.
 
-use super::support::*;
+use crate::x86::support::*;
 
-macro_rules! event_case {
-    ($function:ident, $event:ident) => {
-        case!(Events, $function).also_emulated().sweep(sweep::generations).needs(&[Need(
-            concat!("needs the event ", stringify!($function), ", which this PMU lacks"),
-            |pmu| {
-                pmu.events().contains(Event::$event)
-                    || Event::$event.fixed_counter().is_some_and(|fixed| pmu.has(fixed))
-            },
-        )])
+macro_rules! event {
+    ($event:ident, $name:literal) => {
+        Need(concat!("needs the event ", $name, ", which this PMU lacks"), |pmu| {
+            pmu.events().contains(Event::$event) || Event::$event.fixed_counter().is_some_and(|fixed| pmu.has(fixed))
+        })
     };
 }
-
-pub const CASES: &[Case] = &[
-    event_case!(core_cycles, CoreCycles),
-    event_case!(instructions, Instructions),
-    event_case!(reference_cycles, ReferenceCycles),
-    event_case!(llc_references, LlcReferences),
-    event_case!(llc_misses, LlcMisses),
-    event_case!(branches, Branches),
-    event_case!(branch_misses, BranchMisses),
-    event_case!(topdown_slots, TopdownSlots),
-    event_case!(topdown_backend_bound, TopdownBackendBound),
-    event_case!(topdown_bad_speculation, TopdownBadSpeculation),
-    event_case!(topdown_frontend_bound, TopdownFrontendBound),
-    event_case!(topdown_retiring, TopdownRetiring),
-    event_case!(lbr_inserts, LbrInserts),
-];
 
 const MIXED_PASSES: u32 = 10;
 const MISSES: u32 = 1_000;
@@ -43,6 +23,7 @@ const RANDOM_MISPREDICTS: Basis =
 const WIDE_MACHINE: Basis = Basis::Heuristic("a core with top-down events has at least two slots per cycle and thread");
 
 /// Core cycles advance, and by more than the instructions of a loop that waits for memory.
+#[case(needs = [event!(CoreCycles, "core_cycles")], sweep = sweep::generations, also_emulated)]
 fn core_cycles(pmu: &Pmu, g: &mut Guest) {
     on_each_counter(pmu, g, Event::CoreCycles, |g, meter| {
         let cycles = count(g, meter, "a loop of cache misses", |g| workload::loads(g, MISSES, true));
@@ -51,12 +32,14 @@ fn core_cycles(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Each retired instruction counts exactly once, whether the CPU or the hypervisor carries it out.
+#[case(needs = [event!(Instructions, "instructions")], sweep = sweep::generations, also_emulated)]
 fn instructions(pmu: &Pmu, g: &mut Guest) {
     on_each_counter(pmu, g, Event::Instructions, |_, _| ());
     each_kind_of_instruction(pmu, g, Event::Instructions);
 }
 
 /// Reference cycles advance, and on the fixed counter at the rate of the time-stamp counter.
+#[case(needs = [event!(ReferenceCycles, "reference_cycles")], sweep = sweep::generations, also_emulated)]
 fn reference_cycles(pmu: &Pmu, g: &mut Guest) {
     const TSC_RATE: Basis = Basis::Heuristic(
         "fixed counter 2 ticks with the TSC; the best of five windows, within a quarter, allows for exits",
@@ -83,22 +66,26 @@ fn reference_cycles(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// References to the last-level cache rise when a line is flushed, and a loop that hits in L1 makes few.
+#[case(needs = [event!(LlcReferences, "llc_references")], sweep = sweep::generations, also_emulated)]
 fn llc_references(pmu: &Pmu, g: &mut Guest) {
     on_each_counter(pmu, g, Event::LlcReferences, rises_with_flushing);
 }
 
 /// Misses in the last-level cache rise when a line is flushed, and a loop that hits in L1 makes few.
+#[case(needs = [event!(LlcMisses, "llc_misses")], sweep = sweep::generations, also_emulated)]
 fn llc_misses(pmu: &Pmu, g: &mut Guest) {
     on_each_counter(pmu, g, Event::LlcMisses, rises_with_flushing);
 }
 
 /// Each retired branch counts exactly once, taken or not, and nothing else does.
+#[case(needs = [event!(Branches, "branches")], sweep = sweep::generations, also_emulated)]
 fn branches(pmu: &Pmu, g: &mut Guest) {
     on_each_counter(pmu, g, Event::Branches, |_, _| ());
     each_kind_of_instruction(pmu, g, Event::Branches);
 }
 
 /// 10,000 random branches mispredict at least 1,000 more times than constant ones, and no more often than they run.
+#[case(needs = [event!(BranchMisses, "branch_misses")], sweep = sweep::generations, also_emulated)]
 fn branch_misses(pmu: &Pmu, g: &mut Guest) {
     on_each_counter(pmu, g, Event::BranchMisses, |g, meter| {
         let (constant, random) = rises_with_randomness(g, meter);
@@ -108,16 +95,19 @@ fn branch_misses(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Slots are at least the natively executed instructions, and outnumber the cycles.
+#[case(needs = [event!(TopdownSlots, "topdown_slots")], sweep = sweep::generations, also_emulated)]
 fn topdown_slots(pmu: &Pmu, g: &mut Guest) {
     on_each_counter(pmu, g, Event::TopdownSlots, |g, meter| outnumbers_stalled_cycles(pmu, g, meter));
 }
 
 /// In a loop that waits for memory, more slots are bound by the back end than there are cycles.
+#[case(needs = [event!(TopdownBackendBound, "topdown_backend_bound")], sweep = sweep::generations, also_emulated)]
 fn topdown_backend_bound(pmu: &Pmu, g: &mut Guest) {
     on_each_counter(pmu, g, Event::TopdownBackendBound, |g, meter| outnumbers_stalled_cycles(pmu, g, meter));
 }
 
 /// Random branches waste at least four times the slots that constant ones do.
+#[case(needs = [event!(TopdownBadSpeculation, "topdown_bad_speculation")], sweep = sweep::generations, also_emulated)]
 fn topdown_bad_speculation(pmu: &Pmu, g: &mut Guest) {
     on_each_counter(pmu, g, Event::TopdownBadSpeculation, |g, meter| {
         let (constant, random) = rises_with_randomness(g, meter);
@@ -129,6 +119,7 @@ fn topdown_bad_speculation(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// More slots are bound by the front end among random branches than in a longer loop that waits for memory.
+#[case(needs = [event!(TopdownFrontendBound, "topdown_frontend_bound")], sweep = sweep::generations, also_emulated)]
 fn topdown_frontend_bound(pmu: &Pmu, g: &mut Guest) {
     const RESTEERS: Basis =
         Basis::Heuristic("each mispredict empties the front end, and no slot is its fault while the back end stalls");
@@ -143,6 +134,7 @@ fn topdown_frontend_bound(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// Retiring slots are at least the natively executed instructions, also where several retire in each cycle.
+#[case(needs = [event!(TopdownRetiring, "topdown_retiring")], sweep = sweep::generations, also_emulated)]
 fn topdown_retiring(pmu: &Pmu, g: &mut Guest) {
     on_each_counter(pmu, g, Event::TopdownRetiring, |g, meter| {
         const ONE_SLOT_EACH: Basis =
@@ -157,6 +149,7 @@ fn topdown_retiring(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// LBR inserts stand still while no branches are recorded.
+#[case(needs = [event!(LbrInserts, "lbr_inserts")], sweep = sweep::generations, also_emulated)]
 fn lbr_inserts(pmu: &Pmu, g: &mut Guest) {
     on_each_counter(pmu, g, Event::LbrInserts, |_, _| ());
     if pmu.lbr.is_none() {
@@ -167,7 +160,7 @@ fn lbr_inserts(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// What every CPU must show for an event over [`workload::mixed`], of which `emulated_passes` ran under forced emulation.
-pub(super) fn expect_plausible(g: &mut Guest, count: &Count, emulated_passes: u32) {
+pub fn expect_plausible(g: &mut Guest, count: &Count, emulated_passes: u32) {
     match count.counting.event {
         Event::Instructions => drop(count.expect_exact(g, basis::EVENTS)),
         Event::Branches => {

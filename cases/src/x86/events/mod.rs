@@ -1,0 +1,6 @@
+//! The group `events`.
+
+mod architectural;
+mod file;
+
+pub use architectural::expect_plausible;
