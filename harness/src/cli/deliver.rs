@@ -4,13 +4,15 @@ use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use anstream::stream::RawStream;
 use anstream::{AutoStream, ColorChoice};
 use anyhow::Result;
 
-use crate::format::{Format, pretty, words};
+use crate::format::pretty::{self, Detail, Layout};
+use crate::format::{Format, words};
 use crate::gate::{Baseline, Exit, Setup, Verdict};
-use crate::output;
 use crate::result::Report;
+use crate::{output, text};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct ReportArgs {
@@ -20,6 +22,9 @@ pub struct ReportArgs {
     /// Write the report to FILE, and a summary to standard error
     #[arg(long, short, value_name = "FILE")]
     pub output: Option<PathBuf>,
+    /// Also show each event, each reason for a skip, and what each known bug is
+    #[arg(long, short)]
+    pub verbose: bool,
     /// Count the known bugs of the newest KVM as failures
     #[arg(long)]
     pub strict: bool,
@@ -46,8 +51,9 @@ pub struct Delivery {
     baseline: Option<Baseline>,
 }
 
-pub(crate) fn stdout_takes_colour() -> bool {
-    AutoStream::choice(&io::stdout()) != ColorChoice::Never
+/// How text is laid out for someone who watches `stream`.
+pub(super) fn layout_on(stream: &impl RawStream, detail: Detail) -> Layout {
+    Layout { detail, colour: AutoStream::choice(stream) != ColorChoice::Never, width: text::window_width() }
 }
 
 impl Delivery {
@@ -71,10 +77,17 @@ impl Delivery {
         let path = self.args.output.as_deref();
         let format = self.args.format.or(path.and_then(Format::of_file)).unwrap_or(Format::Pretty);
         let to_stdout = output::is_stdout(path);
-        let written = output::write(path, format.render(&verdicts, to_stdout && stdout_takes_colour())?);
+        let detail = |usual| if self.args.verbose { Detail::Verbose } else { usual };
+        let document = if to_stdout && format == Format::Pretty {
+            pretty::render(&verdicts, layout_on(&io::stdout(), detail(Detail::Summary))).into()
+        } else {
+            format.render(&verdicts, false)?
+        };
+        let written = output::write(path, document);
         if !to_stdout || written.is_err() {
-            let colour = AutoStream::choice(&io::stderr()) != ColorChoice::Never;
-            output::note(pretty::render(&verdicts, written.is_ok(), colour).trim_end());
+            // If the report is lost, this is all that is left of the run.
+            let detail = detail(if written.is_ok() { Detail::Brief } else { Detail::Verbose });
+            output::note(pretty::render(&verdicts, layout_on(&io::stderr(), detail)).trim_end());
         } else if matches!(format, Format::Json | Format::Junit | Format::Html) {
             let red = verdicts.iter().filter(|verdict| verdict.exit() != Exit::Pass);
             red.for_each(|verdict| output::note(words::conclusion(verdict).1));

@@ -5,6 +5,9 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 
+use super::deliver::layout_on;
+use crate::format::diff;
+use crate::format::pretty::Detail;
 use crate::gate::Verdict;
 use crate::output;
 use crate::result::Report;
@@ -28,6 +31,6 @@ fn only_run(path: &Path) -> Result<Report> {
 pub fn run(args: Args) -> Result<ExitCode> {
     let (old, new) = (only_run(&args.old)?, only_run(&args.new)?);
     let verdict = Verdict::against_run(&new, &old);
-    output::write(None, crate::format::diff::render(&old, &verdict, super::deliver::stdout_takes_colour()))?;
+    output::write(None, diff::render(&old, &verdict, layout_on(&std::io::stdout(), Detail::Summary)))?;
     Ok(verdict.exit().code(false))
 }

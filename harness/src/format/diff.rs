@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use anstyle::Style;
+use pmucheck_guest::PmuMode;
 
-use super::pretty::{self, Page};
+use super::pretty::{self, Layout, Page};
 use super::words;
 use crate::gate::{Setup, Verdict};
 use crate::result::Report;
@@ -18,7 +19,7 @@ fn facts_of(report: &Report) -> BTreeMap<String, String> {
         ("pmucheck", report.pmucheck.as_str()),
         ("backend", setup.backend.into()),
         ("CPU", &setup.cpu),
-        ("PMU mode", setup.mode_in_words().unwrap_or("none")),
+        ("PMU mode", setup.pmu_mode.map_or("none", PmuMode::name)),
         ("lab", if setup.lab { "yes" } else { "no" }),
         ("profile", &setup.profile),
         ("tier", &setup.tier),
@@ -51,23 +52,23 @@ fn host_differences(old: &Report, new: &Report) -> Vec<String> {
 }
 
 /// `verdict` is on the new run, against `old`.
-pub fn render(old: &Report, verdict: &Verdict, colour: bool) -> String {
+pub(crate) fn render(old: &Report, verdict: &Verdict, layout: Layout) -> String {
     let new = verdict.report;
-    let mut page = Page::default();
+    let mut page = Page::new(layout);
     page.line(Style::new().bold(), &format!("old: {}\nnew: {}", words::heading(old), words::heading(new)));
     for caveat in BTreeSet::from_iter([old, new].into_iter().filter_map(words::caveat)) {
         page.line(Style::new(), caveat);
     }
     match &host_differences(old, new)[..] {
         [] => page.line(Style::new(), "\nThe hosts' facts are the same."),
-        differences => page.list("Host facts, old -> new", differences, usize::MAX),
+        differences => page.lists([("Host facts, old -> new".to_owned(), differences.to_vec())]),
     }
-    page.findings(verdict, pretty::FULL_FINDINGS);
+    page.findings(verdict);
     page.lists(pretty::changes(verdict));
     let earlier: HashSet<_> = old.not_verified.iter().collect();
     let lost: Vec<_> =
         new.not_verified.iter().filter(|note| !earlier.contains(note)).chain(&verdict.notes).cloned().collect();
     page.lists([("Not verified any more".to_owned(), lost)]);
     page.conclusion(verdict);
-    page.finish(colour)
+    page.finish()
 }

@@ -1,15 +1,18 @@
 //! One cause is one finding, however many variants it fails.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use indexmap::IndexMap;
+use pmucheck_cases::is_bitmap;
 
-use super::words::{self, Row};
-use crate::gate::rule::{Rule, is_mask};
+use super::words::{self, Label, Row};
+use crate::gate::rule::Rule;
 use crate::gate::{Change, Verdict};
 use crate::result::{BugFacts, CaseResult, Miss, Status, group_by};
 use crate::text::counted;
 
+/// The most findings that any format spells out. Each costs a pass over the results.
+pub(super) const MOST_IN_FULL: usize = 200;
 /// How many other ways of failing a finding names.
 const OTHER_SYMPTOMS: usize = 3;
 
@@ -29,15 +32,15 @@ enum Cause<'a> {
     },
 }
 
-/// One variant's share in a finding.
-struct Share<'a> {
+/// One variant in which a cause shows.
+struct Occurrence<'a> {
     cause: Cause<'a>,
     result: &'a CaseResult,
     change: &'a Change,
     misses: Vec<&'a Miss>,
 }
 
-impl<'a> Share<'a> {
+impl<'a> Occurrence<'a> {
     /// The first thing that went wrong.
     fn symptom(&self) -> Cause<'a> {
         match self.misses.first() {
@@ -57,57 +60,53 @@ impl<'a> Share<'a> {
 
 pub(super) struct Finding<'a> {
     /// The simplest variant comes first.
-    shares: Vec<Share<'a>>,
+    occurrences: Vec<Occurrence<'a>>,
 }
 
 /// Orders variants by how far they are from the profile as it is.
-fn intricacy(result: &CaseResult) -> (usize, u32, u128) {
+fn distance_from_profile(result: &CaseResult) -> (usize, u32, u128) {
     let fields = result.configuration.iter();
-    let mask_bits = fields.clone().filter(|(field, _)| is_mask(field)).map(|(_, mask)| mask.count_ones()).sum();
+    let mask_bits = fields.clone().filter(|(field, _)| is_bitmap(field)).map(|(_, mask)| mask.count_ones()).sum();
     (fields.len(), mask_bits, fields.map(|(_, value)| u128::from(*value)).sum())
 }
 
-fn shares_of<'a>(
+fn occurrences_of<'a>(
     result: &'a CaseResult,
     change: &'a Change,
     misses: Vec<&'a Miss>,
     with_reason: bool,
-) -> Vec<Share<'a>> {
-    let share = |cause, misses| Share { cause, result, change, misses };
+) -> Vec<Occurrence<'a>> {
+    let occurrence = |cause, misses| Occurrence { cause, result, change, misses };
     let (recognised, rest): (Vec<_>, Vec<_>) = misses.into_iter().partition(|miss| miss.bug.is_some());
     let bugs = group_by(recognised, |miss| miss.bug.as_ref().map_or("", |bug| &bug.id));
-    let mut shares: Vec<_> = bugs.into_iter().map(|(id, misses)| share(Cause::Bug(id), misses)).collect();
-    if !rest.is_empty() || (with_reason && (result.reason.is_some() || shares.is_empty())) {
-        let mut unexplained = share(Cause::Unexplained { case: result.case() }, rest);
+    let mut occurrences: Vec<_> = bugs.into_iter().map(|(id, misses)| occurrence(Cause::Bug(id), misses)).collect();
+    if !rest.is_empty() || (with_reason && (result.reason.is_some() || occurrences.is_empty())) {
+        let mut unexplained = occurrence(Cause::Unexplained { case: result.case() }, rest);
         if result.status != Status::Fail {
             unexplained.cause = unexplained.symptom();
         }
-        shares.push(unexplained);
+        occurrences.push(unexplained);
     }
-    shares
+    occurrences
 }
 
-fn gather<'a>(shares: impl Iterator<Item = Share<'a>>) -> Vec<Finding<'a>> {
-    let (mut places, mut findings) = (HashMap::new(), Vec::<Finding>::new());
-    for share in shares {
-        let place = *places.entry(share.cause.clone()).or_insert(findings.len());
-        if place == findings.len() {
-            findings.push(Finding { shares: Vec::new() });
-        }
-        findings[place].shares.push(share);
-    }
-    findings.iter_mut().for_each(|finding| finding.shares.sort_by_cached_key(|share| intricacy(share.result)));
-    findings
+fn gather<'a>(occurrences: impl Iterator<Item = Occurrence<'a>>) -> Vec<Finding<'a>> {
+    let mut by_cause = IndexMap::<_, Vec<_>>::new();
+    occurrences.for_each(|occurrence| by_cause.entry(occurrence.cause.clone()).or_default().push(occurrence));
+    by_cause
+        .values_mut()
+        .for_each(|occurrences| occurrences.sort_by_cached_key(|occurrence| distance_from_profile(occurrence.result)));
+    by_cause.into_values().map(|occurrences| Finding { occurrences }).collect()
 }
 
 /// Gathers by cause, and then joins the cases whose simplest variants fail in the very same way.
-fn findings<'a>(shares: impl Iterator<Item = Share<'a>>) -> Vec<Finding<'a>> {
-    gather(gather(shares).into_iter().flat_map(|Finding { shares }| {
-        let cause = match &shares[0].cause {
-            Cause::Unexplained { .. } => shares[0].symptom(),
+fn findings<'a>(occurrences: impl Iterator<Item = Occurrence<'a>>) -> Vec<Finding<'a>> {
+    gather(gather(occurrences).into_iter().flat_map(|Finding { occurrences }| {
+        let cause = match &occurrences[0].cause {
+            Cause::Unexplained { .. } => occurrences[0].symptom(),
             cause => cause.clone(),
         };
-        shares.into_iter().map(move |share| Share { cause: cause.clone(), ..share })
+        occurrences.into_iter().map(move |occurrence| Occurrence { cause: cause.clone(), ..occurrence })
     }))
 }
 
@@ -122,7 +121,7 @@ pub(super) fn red<'a>(verdict: &'a Verdict) -> Vec<Finding<'a>> {
                 .filter(|miss| verdict.strict || result.status == Status::Known || !miss.is_known())
                 .collect(),
         };
-        shares_of(result, change, misses, true)
+        occurrences_of(result, change, misses, true)
     }));
     red.sort_by_key(|finding| std::cmp::Reverse(finding.example().status));
     red
@@ -131,7 +130,7 @@ pub(super) fn red<'a>(verdict: &'a Verdict) -> Vec<Finding<'a>> {
 /// The bugs that the newest KVM is recorded to have.
 pub(super) fn known<'a>(verdict: &'a Verdict) -> Vec<Finding<'a>> {
     findings(verdict.results().flat_map(|(result, change)| {
-        shares_of(result, change, result.misses.iter().filter(|miss| miss.is_known()).collect(), false)
+        occurrences_of(result, change, result.misses.iter().filter(|miss| miss.is_known()).collect(), false)
     }))
 }
 
@@ -139,7 +138,7 @@ pub(super) fn known<'a>(verdict: &'a Verdict) -> Vec<Finding<'a>> {
 pub(super) fn accepted<'a>(verdict: &'a Verdict) -> Vec<Finding<'a>> {
     let failed = verdict.results().filter(|(result, change)| result.status == Status::Fail && !change.is_red());
     findings(failed.flat_map(|(result, change)| {
-        shares_of(result, change, result.misses.iter().filter(|miss| !miss.is_known()).collect(), true)
+        occurrences_of(result, change, result.misses.iter().filter(|miss| !miss.is_known()).collect(), true)
     }))
 }
 
@@ -163,53 +162,53 @@ fn names<T>(groups: &IndexMap<&str, T>) -> String {
 
 impl<'a> Finding<'a> {
     pub fn example(&self) -> &'a CaseResult {
-        self.shares[0].result
+        self.occurrences[0].result
     }
 
     pub fn bug(&self) -> Option<&'a BugFacts> {
-        self.shares[0].misses.first()?.bug.as_ref()
+        self.occurrences[0].misses.first()?.bug.as_ref()
     }
 
     pub fn extent(&self) -> String {
-        extent(self.shares.iter().map(|share| share.result))
+        extent(self.occurrences.iter().map(|occurrence| occurrence.result))
     }
 
     /// The cause in one line.
     pub fn title(&self) -> String {
         match self.bug() {
             Some(bug) => format!("{}: {} ({})", bug.id, bug.summary.trim_end_matches('.'), bug.standing),
-            None => self.shares[0].symptom_in_words(),
+            None => self.occurrences[0].symptom_in_words(),
         }
     }
 
     pub fn rows(&self, verdict: &Verdict) -> Vec<Row> {
-        let Share { result, change, ref misses, .. } = self.shares[0];
-        let mut rows = Vec::from_iter(change.in_words(result.status).map(|words| ("change", words)));
-        if self.shares.len() > 1 {
-            rows.push(("scope", format!("{}; this is the simplest", self.extent())));
+        let Occurrence { result, change, ref misses, .. } = self.occurrences[0];
+        let mut rows = Vec::from_iter(change.in_words(result.status).map(|words| (Label::Change, words)));
+        if self.occurrences.len() > 1 {
+            rows.push((Label::Scope, format!("{}; this is the simplest", self.extent())));
         }
-        rows.extend(self.deciding_fields(verdict).map(|fields| ("when", fields)));
+        rows.extend(self.deciding_fields(verdict).map(|fields| (Label::When, fields)));
         rows.extend(words::detail(verdict.report, result, misses));
-        rows.extend(self.other_symptoms().map(|symptom| ("also", symptom)));
+        rows.extend(self.other_symptoms().map(|symptom| (Label::Also, symptom)));
         rows
     }
 
     /// An example of each other rule that is broken, and each other early end, in case it has a cause of its own.
     fn other_symptoms(&self) -> impl Iterator<Item = String> {
-        let unexplained = self.shares.iter().filter(|_| self.bug().is_none());
-        let kinds = group_by(unexplained, |share| match share.symptom() {
+        let unexplained = if self.bug().is_none() { &self.occurrences[..] } else { &[] };
+        let kinds = group_by(unexplained, |occurrence| match occurrence.symptom() {
             Cause::Miss { citation, .. } => Cause::Miss { citation, subject: "", signature: "" },
             reason => reason,
         });
-        kinds.into_iter().skip(1).take(OTHER_SYMPTOMS).map(|(_, shares)| {
-            let (count, example) = (counted(shares.len(), "variant"), shares[0]);
+        kinds.into_iter().skip(1).take(OTHER_SYMPTOMS).map(|(_, occurrences)| {
+            let (count, example) = (counted(occurrences.len(), "variant"), occurrences[0]);
             format!("in another way in {count}, such as {}:\n{}", example.result.id, example.symptom_in_words())
         })
     }
 
     /// What tells the variants of this finding from those of the same cases that ran without it.
     fn deciding_fields(&self, verdict: &Verdict) -> Option<String> {
-        let members: Vec<_> = self.shares.iter().map(|share| share.result).collect();
+        let members: Vec<_> = self.occurrences.iter().map(|occurrence| occurrence.result).collect();
         let cases: HashSet<_> = members.iter().map(|result| result.case()).collect();
         let ids: HashSet<_> = members.iter().map(|result| &result.id).collect();
         let spared = |result: &&CaseResult| {

@@ -1,12 +1,13 @@
 //! The formats in which reports are written.
 
-pub mod diff;
+pub(crate) mod diff;
 mod findings;
 mod html;
 mod json;
 mod junit;
 mod ktap;
 pub(crate) mod pretty;
+mod test_list;
 mod totals;
 pub(crate) mod words;
 
@@ -14,6 +15,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
+use self::pretty::Layout;
 use crate::gate::Verdict;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -36,9 +38,10 @@ impl Format {
         }
     }
 
+    /// The whole report, as it goes into a file.
     pub fn render(self, verdicts: &[Verdict], colour: bool) -> Result<Vec<u8>> {
         Ok(match self {
-            Self::Pretty => pretty::render(verdicts, false, colour).into(),
+            Self::Pretty => pretty::render(verdicts, Layout { colour, ..Layout::DOCUMENT }).into(),
             Self::Html => html::render(verdicts).into(),
             Self::Ktap => ktap::render(verdicts).into(),
             Self::Json => json::render(verdicts)?,

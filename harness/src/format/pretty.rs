@@ -1,20 +1,37 @@
 //! The report for people: short when green, and self-contained when not.
 
 use anstyle::{AnsiColor, Style};
+use indexmap::IndexMap;
 
 use super::findings::{self, Finding};
 use super::totals::Totals;
 use super::words;
-use crate::gate::{Change, Verdict};
+use crate::gate::{Change, Exit, Reference, Verdict};
 use crate::result::{CaseResult, Status, group_by};
-use crate::text::{counted, printable};
+use crate::text::{counted, hanging};
 
-/// How many findings are shown in full.
-pub(super) const FULL_FINDINGS: usize = 10;
-const FULL_FINDINGS_IN_BRIEF: usize = 3;
-/// How many items a list shows.
-const LIST_ITEMS: usize = 50;
 const BOLD: Style = Style::new().bold();
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Detail {
+    /// For a run whose whole report goes elsewhere: a summary without its table.
+    Brief,
+    Summary,
+    Verbose,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Layout {
+    pub detail: Detail,
+    pub colour: bool,
+    /// The width that prose is wrapped to.
+    pub width: Option<usize>,
+}
+
+impl Layout {
+    /// For a file, whose reader cannot ask for more.
+    pub const DOCUMENT: Self = Self { detail: Detail::Verbose, colour: false, width: None };
+}
 
 fn style_of(status: Status) -> Style {
     match status {
@@ -34,8 +51,9 @@ fn in_brief(findings: &[Finding]) -> Vec<String> {
 
 /// What is new or gone, apart from the findings.
 pub(super) fn changes(verdict: &Verdict) -> [List; 5] {
-    let against = verdict.against.unwrap_or_default();
-    let advice = if against == Verdict::BASELINE { ", so these entries are stale: record it again" } else { "" };
+    let against = verdict.against.map(|against| against.to_string()).unwrap_or_default();
+    let is_baseline = verdict.against == Some(Reference::Baseline);
+    let advice = if is_baseline { ", so these entries are stale: record it again" } else { "" };
     let vanished = verdict.vanished.iter().map(|(id, what)| format!("{id}: {what}"));
     let better = verdict.results().filter(|(_, change)| matches!(change, Change::Better(_)));
     let better = group_by(better, |(result, change)| (result.case(), change.in_words(result.status)));
@@ -53,17 +71,38 @@ pub(super) fn changes(verdict: &Verdict) -> [List; 5] {
     ]
 }
 
+/// The variants whose skip is no regression, by their reason.
+fn skips<'a>(verdict: &Verdict<'a>) -> IndexMap<&'a str, Vec<&'a CaseResult>> {
+    let skipped = verdict.results().filter(|(result, change)| result.status == Status::Skip && !change.is_red());
+    group_by(skipped.map(|(result, _)| result), |result| result.reason.as_deref().unwrap_or_default())
+}
+
 /// What a green run does not vouch for.
 pub(super) fn gaps(verdict: &Verdict) -> [List; 3] {
-    let skipped = verdict.results().filter(|(result, change)| result.status == Status::Skip && !change.is_red());
-    let skipped = group_by(skipped.map(|(result, _)| result), |result| result.reason.as_deref().unwrap_or_default());
-    let skipped =
-        skipped.into_iter().map(|(reason, results)| format!("{reason}: {}", findings::extent(results.into_iter())));
+    let skipped = skips(verdict)
+        .into_iter()
+        .map(|(reason, results)| format!("{reason}: {}", findings::extent(results.into_iter())));
     [
         ("Known in the newest KVM".to_owned(), in_brief(&findings::known(verdict))),
         ("Skipped".to_owned(), skipped.collect()),
         ("Not verified".to_owned(), verdict.report.not_verified.iter().chain(&verdict.notes).cloned().collect()),
     ]
+}
+
+/// The [`gaps`] in a few lines: known bugs are only named, and skips only counted.
+fn gaps_in_brief(verdict: &Verdict) -> List {
+    let (known, skips, mut items) = (findings::known(verdict), skips(verdict), Vec::new());
+    if !known.is_empty() {
+        let ids: Vec<_> = known.iter().filter_map(Finding::bug).map(|bug| bug.id.as_str()).collect();
+        items.push(format!("known in the newest KVM: {}", ids.join(", ")));
+    }
+    if !skips.is_empty() {
+        let variants = counted(skips.values().map(Vec::len).sum(), "variant");
+        items.push(format!("skipped: {variants}, for {}", counted(skips.len(), "reason")));
+    }
+    items.extend(verdict.report.not_verified.iter().map(|what| format!("not verified: {what}")));
+    items.extend(verdict.notes.iter().cloned());
+    ("Left open (--verbose has the details)".to_owned(), items)
 }
 
 pub(super) fn totals(verdict: &Verdict) -> String {
@@ -75,53 +114,71 @@ pub(super) fn totals(verdict: &Verdict) -> String {
 }
 
 /// Text with terminal styles, which [`Page::finish`] can take out again.
-#[derive(Default)]
-pub(super) struct Page(String);
+pub(super) struct Page {
+    layout: Layout,
+    text: String,
+}
 
 impl Page {
-    pub fn finish(self, colour: bool) -> String {
-        if colour { self.0 } else { anstream::adapter::strip_str(&self.0).to_string() }
+    pub fn new(layout: Layout) -> Self {
+        Self { layout, text: String::new() }
+    }
+
+    pub fn finish(self) -> String {
+        if self.layout.colour { self.text } else { anstream::adapter::strip_str(&self.text).to_string() }
+    }
+
+    fn width(&self) -> usize {
+        self.layout.width.unwrap_or(usize::MAX)
     }
 
     pub fn line(&mut self, style: Style, text: &str) {
-        self.0 += &format!("{style}{}{style:#}\n", printable(text));
+        self.text += &format!("{style}{}{style:#}\n", hanging("", text, self.width()).trim_end());
     }
 
     pub fn gap(&mut self) {
-        self.0.push('\n');
+        self.text.push('\n');
     }
 
-    pub fn list(&mut self, title: &str, items: &[String], shown: usize) {
-        self.gap();
-        self.line(BOLD, title);
-        for item in items.iter().take(shown) {
-            self.line(Style::new(), &format!("  - {}", item.trim_end().replace('\n', "\n    ")));
-        }
-        if items.len() > shown {
-            self.line(Style::new(), &format!("  - and {} more", items.len() - shown));
+    /// Those of `lists` that have items.
+    pub fn lists(&mut self, lists: impl IntoIterator<Item = List>) {
+        for (title, items) in lists.into_iter().filter(|(_, items)| !items.is_empty()) {
+            self.gap();
+            self.line(BOLD, &title);
+            items.iter().for_each(|item| self.text += &hanging("  - ", item.trim_end(), self.width()));
         }
     }
 
-    pub fn heading(&mut self, verdict: &Verdict) {
+    fn heading(&mut self, verdict: &Verdict) {
         self.line(BOLD, &format!("pmucheck {}: {}", verdict.report.pmucheck, words::heading(verdict.report)));
         if let Some(caveat) = words::caveat(verdict.report) {
             self.line(style_of(Status::Known), caveat);
         }
     }
 
-    /// A line for each event, and for each other group.
+    /// A line for each group. The events get a line each in a verbose report, or if one of them missed or broke.
     fn table(&mut self, results: &[CaseResult]) {
-        let rows = group_by(results, |result| if result.group() == "events" { result.case() } else { result.group() });
+        let by_event = self.layout.detail == Detail::Verbose
+            || results.iter().any(|result| words::is_about_an_event(result) && result.status > Status::Pass);
+        let rows = group_by(results, |result| {
+            if by_event && words::is_about_an_event(result) { result.case() } else { result.group() }
+        });
         let width = rows.iter().map(|(name, _)| name.len()).max().unwrap_or_default();
         self.gap();
         for (name, results) in rows {
             let totals: Totals = results.iter().map(|result| result.status).collect();
             let (status, style) = (totals.worst(), style_of(totals.worst()));
-            self.0 += &format!("  {style}{status:<5}{style:#}  {name:<width$}  {totals}\n");
+            self.text += &format!("  {style}{status:<5}{style:#}  {name:<width$}  {totals}\n");
         }
     }
 
-    pub fn findings(&mut self, verdict: &Verdict, in_full: usize) {
+    /// Every finding: the first ones in full, and the rest in a line each.
+    pub fn findings(&mut self, verdict: &Verdict) {
+        let in_full = match self.layout.detail {
+            Detail::Brief => 3,
+            Detail::Summary => 10,
+            Detail::Verbose => findings::MOST_IN_FULL,
+        };
         let red = findings::red(verdict);
         for finding in red.iter().take(in_full) {
             let example = finding.example();
@@ -132,22 +189,11 @@ impl Page {
             };
             self.gap();
             self.line(style_of(Status::Fail), &format!("{label} {}", example.id));
-            words::rows_as_text(&finding.rows(verdict))
-                .lines()
-                .for_each(|line| self.line(Style::new(), &format!("  {line}")));
+            self.text += &words::rows_as_text(&finding.rows(verdict), "  ", self.width());
         }
         let rest: Vec<_> =
             red.iter().skip(in_full).map(|finding| format!("{}: {}", finding.extent(), finding.title())).collect();
-        if !rest.is_empty() {
-            self.list(&counted(rest.len(), "further finding"), &rest, LIST_ITEMS);
-        }
-    }
-
-    /// Those of `lists` that have items.
-    pub fn lists(&mut self, lists: impl IntoIterator<Item = List>) {
-        for (title, items) in lists.into_iter().filter(|(_, items)| !items.is_empty()) {
-            self.list(&title, &items, LIST_ITEMS);
-        }
+        self.lists([(counted(rest.len(), "further finding"), rest)]);
     }
 
     pub fn conclusion(&mut self, verdict: &Verdict) {
@@ -158,25 +204,29 @@ impl Page {
     }
 }
 
-/// With `brief`, for a run whose whole report goes elsewhere, there is no table and fewer findings are in full.
-pub(crate) fn render(verdicts: &[Verdict], brief: bool, colour: bool) -> String {
-    let mut page = Page::default();
+pub(crate) fn render(verdicts: &[Verdict], layout: Layout) -> String {
+    let mut page = Page::new(layout);
     for (index, verdict) in verdicts.iter().enumerate() {
         if index > 0 {
             page.gap();
         }
         page.heading(verdict);
-        if !brief && !verdict.report.results.is_empty() {
+        if layout.detail != Detail::Brief && !verdict.report.results.is_empty() {
             page.table(&verdict.report.results);
         }
-        page.findings(verdict, if brief { FULL_FINDINGS_IN_BRIEF } else { FULL_FINDINGS });
+        page.findings(verdict);
         page.lists(changes(verdict));
-        page.lists(gaps(verdict));
+        // Where nothing was checked, the reasons for the skips are all that there is to tell.
+        if layout.detail == Detail::Verbose || verdict.exit() == Exit::NothingChecked {
+            page.lists(gaps(verdict));
+        } else {
+            page.lists([gaps_in_brief(verdict)]);
+        }
         page.conclusion(verdict);
     }
     if verdicts.len() > 1 {
         let run = |verdict| format!("{}\n{}", words::conclusion(verdict).1, words::heading(verdict.report));
-        page.list(&counted(verdicts.len(), "run"), &verdicts.iter().map(run).collect::<Vec<_>>(), usize::MAX);
+        page.lists([(counted(verdicts.len(), "run"), verdicts.iter().map(run).collect())]);
     }
-    page.finish(colour)
+    page.finish()
 }

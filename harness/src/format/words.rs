@@ -1,15 +1,41 @@
 //! Wording that all formats share.
 
+use pmucheck_cases::Group;
+
 use crate::gate::rule::value_in_words;
 use crate::gate::{Change, Exit, Setup, Verdict};
 use crate::result::{BackendKind, CaseResult, Miss, Report, Status};
-use crate::text::{one_line, printable};
+use crate::text::{hanging, one_line};
 
 /// How many misses of one variant are spelled out. The JSON report has all.
 const MISSES_SHOWN: usize = 3;
 
-/// A label and its text.
-pub(super) type Row = (&'static str, String);
+/// What a row of a finding tells. docs/reports.md explains each.
+#[derive(Clone, Copy, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub(super) enum Label {
+    Change,
+    Scope,
+    When,
+    Claim,
+    With,
+    Reason,
+    Miss,
+    Source,
+    Basis,
+    Bug,
+    More,
+    Cpuid,
+    Rerun,
+    Also,
+}
+
+pub(super) type Row = (Label, String);
+
+/// Whether the result's case is about one event, and so gets a line of its own in tables.
+pub(super) fn is_about_an_event(result: &CaseResult) -> bool {
+    result.group() == Group::Events.name()
+}
 
 pub(super) fn heading(report: &Report) -> String {
     let kernel = report.kernel().map(|kernel| format!(", kernel {kernel}")).unwrap_or_default();
@@ -32,15 +58,20 @@ pub(super) fn caveat(report: &Report) -> Option<&'static str> {
     }
 }
 
-/// The verdict in a word, and its reason.
-pub(crate) fn conclusion(verdict: &Verdict) -> (Status, String) {
-    let (exit, reason) = verdict.conclusion();
-    let (status, word) = match exit {
+/// The verdict in a word, and the status whose colour it takes.
+pub(super) fn verdict_word(exit: Exit) -> (Status, &'static str) {
+    match exit {
         Exit::Pass => (Status::Pass, "PASS"),
         Exit::NothingChecked => (Status::Known, "NOT CHECKED"),
         Exit::Error | Exit::Usage => (Status::Error, "ERROR"),
         Exit::Failure | Exit::RegressionToError => (Status::Fail, "FAIL"),
-    };
+    }
+}
+
+/// The verdict in a word, followed by its reason.
+pub(crate) fn conclusion(verdict: &Verdict) -> (Status, String) {
+    let (exit, reason) = verdict.conclusion();
+    let (status, word) = verdict_word(exit);
     (status, format!("{word}: {reason}"))
 }
 
@@ -54,65 +85,52 @@ pub(super) fn headline(result: &CaseResult, change: &Change) -> String {
         (matches!(change, Change::Different { fresh } if !fresh.contains(index)), miss.is_known())
     });
     let cause = result.reason.clone().or(miss.map(|(_, miss)| miss_in_words(miss)));
-    let parts = [change.in_words(result.status).filter(|_| change.is_red()), cause];
+    let parts = [if change.is_red() { change.in_words(result.status) } else { None }, cause];
     one_line(&parts.into_iter().flatten().collect::<Vec<_>>().join(": "))
-}
-
-/// Why a result that did not pass is neither red nor a skip. It is the same from run to run.
-pub(super) fn excuse(result: &CaseResult) -> String {
-    let mut bugs: Vec<_> = result.misses.iter().filter_map(|miss| Some(miss.bug.as_ref()?.id.as_str())).collect();
-    bugs.sort_unstable();
-    bugs.dedup();
-    match result.status {
-        Status::Known => one_line(&format!("known: {}", bugs.join(", "))),
-        _ => "recorded in the baseline".to_owned(),
-    }
 }
 
 /// All that is needed to understand `misses` of `result`, and to see them again.
 pub(super) fn detail(report: &Report, result: &CaseResult, misses: &[&Miss]) -> Vec<Row> {
     let mut rows = Vec::new();
-    rows.extend(report.claims.get(result.case()).map(|claim| ("claim", claim.clone())));
+    rows.extend(report.claims.get(result.case()).map(|claim| (Label::Claim, claim.clone())));
     if !result.configuration.is_empty() {
         let fields =
             result.configuration.iter().map(|(field, value)| format!("{field}={}", value_in_words(field, *value)));
-        rows.push(("with", fields.collect::<Vec<_>>().join(" ")));
+        rows.push((Label::With, fields.collect::<Vec<_>>().join(" ")));
     }
-    rows.extend(result.reason.clone().map(|reason| ("reason", reason)));
+    rows.extend(result.reason.clone().map(|reason| (Label::Reason, reason)));
     let shown = &misses[..misses.len().min(MISSES_SHOWN)];
     for alike in shown.chunk_by(|a, b| (&a.basis, &a.bug) == (&b.basis, &b.bug)) {
-        for miss in alike {
-            let fields = miss
-                .fields
-                .iter()
-                .map(|field| format!("\n  {}: wanted {}, saw {}", field.field, field.wanted, field.seen));
-            rows.push(("miss", miss_in_words(miss) + &fields.collect::<String>()));
+        for from_one_line in alike.chunk_by(|a, b| a.source == b.source) {
+            for miss in from_one_line {
+                let fields = miss
+                    .fields
+                    .iter()
+                    .map(|field| format!("\n  {}: wanted {}, saw {}", field.field, field.wanted, field.seen));
+                rows.push((Label::Miss, miss_in_words(miss) + &fields.collect::<String>()));
+            }
+            rows.extend(from_one_line[0].source.clone().map(|source| (Label::Source, source)));
         }
         let Miss { basis, bug, .. } = alike[0];
-        rows.push(("basis", format!("{}: {}", basis.kind, basis.citation)));
-        rows.extend(bug.iter().map(|bug| ("bug", format!("{}: {}\n{}", bug.id, bug.summary, bug.standing))));
+        rows.push((Label::Basis, format!("{}: {}", basis.kind, basis.citation)));
+        rows.extend(bug.iter().map(|bug| (Label::Bug, format!("{}: {}\n{}", bug.id, bug.summary, bug.standing))));
     }
     if misses.len() > shown.len() {
-        rows.push(("more", format!("{} more missed; the JSON report has all", misses.len() - shown.len())));
+        rows.push((Label::More, format!("{} more missed; the JSON report has all", misses.len() - shown.len())));
     }
-    rows.extend(result.cpuid.clone().map(|cpuid| ("cpuid", cpuid)));
-    rows.push(("rerun", format!("{} {} {}", report.rerun, result.id, report.rerun_tail).trim_end().to_owned()));
+    rows.extend(result.cpuid.clone().map(|cpuid| (Label::Cpuid, cpuid)));
+    rows.push((Label::Rerun, format!("{} {} {}", report.rerun, result.id, report.rerun_tail).trim_end().to_owned()));
     rows
 }
 
-/// `rows` as text, with the labels in a column.
-pub(super) fn rows_as_text(rows: &[Row]) -> String {
-    let line = |(label, text): &Row| format!("{label:<7}{}\n", printable(text.trim_end()).replace('\n', "\n       "));
+/// `rows` as text, with the labels in a column. A command stays on one line, so that it can be pasted.
+pub(super) fn rows_as_text(rows: &[Row], indent: &str, width: usize) -> String {
+    let line = |(label, text): &Row| {
+        hanging(
+            &format!("{indent}{label:<7}"),
+            text.trim_end(),
+            if *label == Label::Rerun { usize::MAX } else { width },
+        )
+    };
     rows.iter().map(line).collect()
-}
-
-/// What makes a run red apart from its results, as a test's name, a status and a reason. Formats that list tests
-/// list these too, so that their readers see no green run where the exit code is red.
-pub(super) fn run_level_failures(verdict: &Verdict) -> Vec<(String, Status, String)> {
-    let vanished = verdict.vanished.iter().map(|(id, what)| (id.clone(), Status::Fail, format!("vanished: {what}")));
-    let warnings = &verdict.report.kernel_warnings;
-    let log = (!warnings.is_empty()).then(|| ("run.kernel_log".to_owned(), Status::Fail, warnings.join("\n")));
-    let stopped =
-        verdict.report.interrupted.then(|| ("run.completed".to_owned(), Status::Error, "interrupted".to_owned()));
-    vanished.chain(log).chain(stopped).collect()
 }

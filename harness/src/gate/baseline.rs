@@ -7,9 +7,9 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::Setup;
-use super::outcome::{Change, Outcome};
-use crate::gate::rule::Condition;
+use super::change::Fingerprint;
+use super::rule::Condition;
+use super::setup::Setup;
 use crate::result::{CaseResult, Report, Status};
 use crate::text::counted;
 
@@ -41,7 +41,7 @@ pub struct Section {
     pub(super) cases: BTreeMap<String, Variants>,
 }
 
-/// An outcome that some variants of some cases have. Named variants come before `when`, and `when` before an entry
+/// A fingerprint that some variants of some cases have. Named variants come before `when`, and `when` before an entry
 /// with neither.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -164,24 +164,17 @@ impl Section {
         Ok(())
     }
 
-    /// Why `result` makes the gate red, if it does.
-    pub fn regression(&self, result: &CaseResult, strict: bool) -> Option<String> {
-        let change = Change::between(self.expected_of(result.case()).of(result), result, strict);
-        let unrecorded = || format!("is {}, which the baseline does not expect", result.status);
-        change.is_red().then(|| change.in_words(result.status).unwrap_or_else(unrecorded))
-    }
-
-    pub(super) fn expected_of(&self, case: &str) -> Expected<'_> {
-        let outcome = |entry: &Entry| Outcome {
+    pub(super) fn expected_of(&self, case: &str) -> CaseBaseline<'_> {
+        let fingerprint = |entry: &Entry| Fingerprint {
             status: entry.status,
             bugs: entry.bugs.clone(),
             misses: entry.misses.clone(),
             misses_at_most: entry.misses_at_most.unwrap_or(usize::MAX),
         };
         let entries = self.entries.iter().filter(|entry| entry.cases.contains(case));
-        let mut entries: Vec<_> = entries.map(|entry| (entry, outcome(entry))).collect();
+        let mut entries: Vec<_> = entries.map(|entry| (entry, fingerprint(entry))).collect();
         entries.sort_by_key(|(entry, _)| (entry.variants.is_empty(), entry.when.is_empty()));
-        Expected { variants: self.cases.get(case), entries }
+        CaseBaseline { variants: self.cases.get(case), entries }
     }
 
     /// The ids that were recorded and selected but have no result, each with what is known of it; and the cases that
@@ -219,14 +212,14 @@ impl Section {
 }
 
 /// What a section expects of one case.
-pub(super) struct Expected<'a> {
+pub(super) struct CaseBaseline<'a> {
     variants: Option<&'a Variants>,
-    entries: Vec<(&'a Entry, Outcome)>,
+    entries: Vec<(&'a Entry, Fingerprint)>,
 }
 
-impl Expected<'_> {
-    pub fn of(&self, result: &CaseResult) -> Option<&Outcome> {
-        static PASS: Outcome = Outcome::PASS;
+impl CaseBaseline<'_> {
+    pub fn of(&self, result: &CaseResult) -> Option<&Fingerprint> {
+        static PASS: Fingerprint = Fingerprint::PASS;
         if matches!(self.variants?, Variants::Named(names) if !names.contains(result.variant())) {
             return None;
         }
@@ -234,6 +227,6 @@ impl Expected<'_> {
             (entry.variants.is_empty() || entry.variants.contains(result.variant()))
                 && entry.when.iter().all(|condition| condition.holds_for(result))
         };
-        Some(self.entries.iter().find(|(entry, _)| applies(entry)).map_or(&PASS, |(_, outcome)| outcome))
+        Some(self.entries.iter().find(|(entry, _)| applies(entry)).map_or(&PASS, |(_, fingerprint)| fingerprint))
     }
 }

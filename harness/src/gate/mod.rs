@@ -1,17 +1,17 @@
 //! Whether a run passes: on its own, against a baseline, or against an earlier run.
 
 mod baseline;
+mod change;
 mod exit;
 mod merge;
-mod outcome;
 mod record;
 pub(crate) mod rule;
 mod setup;
 mod verdict;
 
 pub use baseline::{Baseline, Section};
+pub use change::Change;
 pub use exit::Exit;
 pub use merge::merge;
-pub use outcome::Change;
 pub use setup::Setup;
-pub use verdict::Verdict;
+pub use verdict::{Reference, Verdict};

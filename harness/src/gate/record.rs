@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use anyhow::{Result, bail, ensure};
 
-use super::baseline::{Entry, NAMED_VARIANTS, Variants};
-use super::outcome::Outcome;
-use super::{Baseline, Section, Setup};
-use crate::gate::rule::Rule;
+use super::baseline::{Baseline, Entry, NAMED_VARIANTS, Section, Variants};
+use super::change::Fingerprint;
+use super::rule::Rule;
+use super::setup::Setup;
 use crate::result::{CaseResult, Report, Status};
 
-/// A case with more different outcomes than this has those with the same status and bugs pooled in one entry.
-const SEPARATE_OUTCOMES: usize = 8;
+/// A case with more different fingerprints than this has those with the same status and bugs pooled in one entry.
+const SEPARATE_FINGERPRINTS: usize = 8;
 
 impl Baseline {
     /// Records whole runs. The cases that they selected are replaced; other cases and other sections stay.
@@ -73,28 +73,29 @@ impl Section {
     }
 }
 
-fn grouped<'a>(results: &[&'a CaseResult], pooled: bool) -> Vec<(Outcome, Vec<&'a CaseResult>)> {
+fn grouped<'a>(results: &[&'a CaseResult], pooled: bool) -> Vec<(Fingerprint, Vec<&'a CaseResult>)> {
     let mut groups = BTreeMap::new();
     for &result in results {
-        let outcome = Outcome::of(result);
-        let misses = if pooled { BTreeSet::new() } else { outcome.misses.clone() };
-        let key = Outcome { misses, misses_at_most: 0, ..outcome.clone() };
+        let fingerprint = Fingerprint::of(result);
+        let misses = if pooled { BTreeSet::new() } else { fingerprint.misses.clone() };
+        let key = Fingerprint { misses, misses_at_most: 0, ..fingerprint.clone() };
         let (all, members) = groups.entry(key.clone()).or_insert((key, Vec::new()));
-        all.misses.extend(outcome.misses);
-        all.misses_at_most = all.misses_at_most.max(outcome.misses_at_most);
+        all.misses.extend(fingerprint.misses);
+        all.misses_at_most = all.misses_at_most.max(fingerprint.misses_at_most);
         members.push(result);
     }
     groups.into_values().collect()
 }
 
-/// The shortest entries that give each result of one case its outcome. They name no case yet.
+/// The shortest entries that give each result of one case its fingerprint. They name no case yet.
 fn entries_for(results: &[&CaseResult]) -> Vec<Entry> {
     let mut groups = grouped(results, false);
-    if groups.len() > SEPARATE_OUTCOMES {
+    if groups.len() > SEPARATE_FINGERPRINTS {
         groups = grouped(results, true);
     }
-    let mut entries: Vec<_> = groups.iter().map(|(outcome, members)| entry_for(outcome, members, results)).collect();
-    // One outcome need not say where it applies: a pass, unless that spares a long list of names.
+    let mut entries: Vec<_> =
+        groups.iter().map(|(fingerprint, members)| entry_for(fingerprint, members, results)).collect();
+    // One fingerprint need not say where it applies: a pass, unless that spares a long list of names.
     let cost = |entry: &Entry| {
         if entry.status == Status::Pass { entry.variants.len().max(NAMED_VARIANTS) } else { entry.variants.len() }
     };
@@ -109,7 +110,7 @@ fn entries_for(results: &[&CaseResult]) -> Vec<Entry> {
     entries
 }
 
-fn entry_for(outcome: &Outcome, members: &[&CaseResult], all: &[&CaseResult]) -> Entry {
+fn entry_for(fingerprint: &Fingerprint, members: &[&CaseResult], all: &[&CaseResult]) -> Entry {
     let names: BTreeSet<_> = members.iter().map(|result| result.variant().to_owned()).collect();
     let others = all.iter().copied().filter(|result| !names.contains(result.variant()));
     let rule = (names.len() > NAMED_VARIANTS).then(|| Rule::separating(members, others.collect()));
@@ -117,7 +118,7 @@ fn entry_for(outcome: &Outcome, members: &[&CaseResult], all: &[&CaseResult]) ->
         Some(Rule { conditions, exact: true }) => (BTreeSet::new(), conditions),
         _ => (names, Vec::new()),
     };
-    let Outcome { status, bugs, misses, misses_at_most } = outcome.clone();
+    let Fingerprint { status, bugs, misses, misses_at_most } = fingerprint.clone();
     // Where each miss is spelled out, a further one is noticed without a count.
     let misses_at_most = (status == Status::Fail && !bugs.is_empty()).then_some(misses_at_most);
     Entry { status, bugs, misses, misses_at_most, cases: BTreeSet::new(), variants, when }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
+use pmucheck_cases::is_bitmap;
 use serde::{Deserialize, Serialize};
 
 use crate::result::CaseResult;
@@ -15,36 +16,31 @@ const LISTED_VALUES: usize = 4;
 #[serde(try_from = "String", into = "String")]
 pub struct Condition {
     field: String,
-    test: Option<Test>,
+    test: Option<Predicate>,
     /// It holds for a variant that leaves the field as the profile has it.
     or_unset: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Test {
+enum Predicate {
     OneOf(BTreeSet<u64>),
     Between(u64, u64),
     HasBits(u64),
     LacksBits(u64),
 }
 
-/// Whether a field is a set of bits, and not a number.
-pub(crate) fn is_mask(field: &str) -> bool {
-    field.ends_with("mask") || field == "unavailable_events"
-}
-
 pub(crate) fn value_in_words(field: &str, value: u64) -> String {
-    if is_mask(field) { format!("{value:#x}") } else { value.to_string() }
+    if is_bitmap(field) { format!("{value:#x}") } else { value.to_string() }
 }
 
 impl Condition {
     pub fn holds_for(&self, result: &CaseResult) -> bool {
         let Some(value) = result.configuration.get(&self.field) else { return self.or_unset };
         self.test.as_ref().is_some_and(|test| match test {
-            Test::OneOf(values) => values.contains(value),
-            Test::Between(least, most) => (least..=most).contains(&value),
-            Test::HasBits(bits) => value & bits == *bits,
-            Test::LacksBits(bits) => value & bits == 0,
+            Predicate::OneOf(values) => values.contains(value),
+            Predicate::Between(least, most) => (least..=most).contains(&value),
+            Predicate::HasBits(bits) => value & bits == *bits,
+            Predicate::LacksBits(bits) => value & bits == 0,
         })
     }
 
@@ -53,28 +49,31 @@ impl Condition {
         let values: BTreeSet<u64> =
             members.iter().filter_map(|result| result.configuration.get(field).copied()).collect();
         let or_unset = members.iter().any(|result| !result.configuration.contains_key(field));
+        let condition = |test| Self { field: field.to_owned(), test, or_unset };
+        let Some((&least, &most)) = values.first().zip(values.last()) else { return vec![condition(None)] };
         let mut tests = Vec::new();
-        match values.first().zip(values.last()) {
-            None => tests.push(None),
-            Some(_) if is_mask(field) && values.len() > 1 => {
-                let (in_all, in_any) =
-                    values.iter().fold((u64::MAX, 0), |(all, any), value| (all & value, any | value));
-                let in_none = !in_any & pmucheck_profiles::low_bits(64 - in_any.leading_zeros() + 1);
-                tests.extend((in_all != 0).then_some(Some(Test::HasBits(in_all))));
-                tests.extend((in_none != 0).then_some(Some(Test::LacksBits(in_none))));
+        if is_bitmap(field) && values.len() > 1 {
+            let (in_all, in_any) = values.iter().fold((u64::MAX, 0), |(all, any), value| (all & value, any | value));
+            let in_none = !in_any & pmucheck_profiles::low_bits(64 - in_any.leading_zeros() + 1);
+            if in_all != 0 {
+                tests.push(Predicate::HasBits(in_all));
             }
-            Some(_) => {}
+            if in_none != 0 {
+                tests.push(Predicate::LacksBits(in_none));
+            }
         }
-        if let Some((&least, &most)) = values.first().zip(values.last()) {
-            tests.extend((values.len() > 2).then_some(Some(Test::Between(least, most))));
-            tests.extend((values.len() <= LISTED_VALUES).then_some(Some(Test::OneOf(values))));
+        if values.len() > 2 {
+            tests.push(Predicate::Between(least, most));
         }
-        tests.into_iter().map(|test| Self { field: field.to_owned(), test, or_unset }).collect()
+        if values.len() <= LISTED_VALUES {
+            tests.push(Predicate::OneOf(values));
+        }
+        tests.into_iter().map(Some).map(condition).collect()
     }
 
     /// Drops from a test for clear bits those that tell none of `others` apart.
     fn trimmed_for(mut self, others: &[&CaseResult]) -> Self {
-        if let Some(Test::LacksBits(bits)) = &mut self.test {
+        if let Some(Predicate::LacksBits(bits)) = &mut self.test {
             let in_use = others
                 .iter()
                 .filter_map(|result| result.configuration.get(&self.field))
@@ -93,11 +92,11 @@ impl Condition {
         let (rest, or_unset) = rest.strip_suffix(" or unset").map_or((rest, rest == "is unset"), |rest| (rest, true));
         let test = match rest.split_once(' ')? {
             ("is", "unset") => None,
-            ("has", bits) => Some(Test::HasBits(number(bits)?)),
-            ("lacks", bits) => Some(Test::LacksBits(number(bits)?)),
+            ("has", bits) => Some(Predicate::HasBits(number(bits)?)),
+            ("lacks", bits) => Some(Predicate::LacksBits(number(bits)?)),
             ("is", values) => Some(match values.split_once(" to ") {
-                Some((least, most)) => Test::Between(number(least)?, number(most)?),
-                None => Test::OneOf(values.split(" or ").map(number).collect::<Option<_>>()?),
+                Some((least, most)) => Predicate::Between(number(least)?, number(most)?),
+                None => Predicate::OneOf(values.split(" or ").map(number).collect::<Option<_>>()?),
             }),
             _ => return None,
         };
@@ -110,12 +109,12 @@ impl fmt::Display for Condition {
         let (field, shown) = (&self.field, |value: &u64| value_in_words(&self.field, *value));
         match &self.test {
             None => return write!(f, "{field} is unset"),
-            Some(Test::OneOf(values)) => {
+            Some(Predicate::OneOf(values)) => {
                 write!(f, "{field} is {}", values.iter().map(shown).collect::<Vec<_>>().join(" or "))
             }
-            Some(Test::Between(least, most)) => write!(f, "{field} is {} to {}", shown(least), shown(most)),
-            Some(Test::HasBits(bits)) => write!(f, "{field} has {bits:#x}"),
-            Some(Test::LacksBits(bits)) => write!(f, "{field} lacks {bits:#x}"),
+            Some(Predicate::Between(least, most)) => write!(f, "{field} is {} to {}", shown(least), shown(most)),
+            Some(Predicate::HasBits(bits)) => write!(f, "{field} has {bits:#x}"),
+            Some(Predicate::LacksBits(bits)) => write!(f, "{field} lacks {bits:#x}"),
         }?;
         f.write_str(if self.or_unset { " or unset" } else { "" })
     }

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::result::{BackendKind, Host, Report};
 
+/// The built-in profile that has no PMU. A baseline knows a profile only by its name.
+const PROFILE_WITHOUT_PMU: &str = "none";
+
 /// What decides which variants exist and what they should give. The kernel is left out: it is what a gate tests.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -34,21 +37,17 @@ impl Setup {
     pub(super) fn has_lost_pmu_of(&self, recorded: &Self) -> bool {
         let mut restored = self.clone();
         restored.pmu_mode = self.pmu_mode.or(recorded.pmu_mode);
-        if self.profile == "none" {
+        if self.profile == PROFILE_WITHOUT_PMU {
             restored.profile.clone_from(&recorded.profile);
         }
         restored == *recorded
-    }
-
-    pub fn mode_in_words(&self) -> Option<&'static str> {
-        self.pmu_mode.map(PmuMode::name)
     }
 }
 
 impl fmt::Display for Setup {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "backend {}, CPU {}{}", self.backend, self.cpu, if self.lab { " in the lab" } else { "" })?;
-        if let Some(mode) = self.mode_in_words() {
+        if let Some(mode) = self.pmu_mode.map(PmuMode::name) {
             write!(f, ", {mode} PMU")?;
         }
         write!(f, ", profile {}, tier {}", self.profile, self.tier)

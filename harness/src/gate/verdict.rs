@@ -2,16 +2,25 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::outcome::Outcome;
-use super::{Change, Exit, Section};
+use super::baseline::Section;
+use super::change::{Change, Fingerprint};
+use super::exit::Exit;
 use crate::result::{BackendKind, CaseResult, Report, Status, group_by};
 use crate::text::counted;
+
+/// What a run is compared with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+pub enum Reference {
+    #[strum(to_string = "the baseline")]
+    Baseline,
+    #[strum(to_string = "the old run")]
+    OldRun,
+}
 
 pub struct Verdict<'a> {
     pub report: &'a Report,
     pub strict: bool,
-    /// What the run was compared with, if anything.
-    pub against: Option<&'static str>,
+    pub against: Option<Reference>,
     /// One for each result.
     changes: Vec<Change>,
     /// The ids that should have a result and have none, each with what is known of it.
@@ -21,8 +30,6 @@ pub struct Verdict<'a> {
 }
 
 impl<'a> Verdict<'a> {
-    pub const BASELINE: &'static str = "the baseline";
-
     /// `strict` adds to what the run itself asked for.
     pub fn new(report: &'a Report, strict: bool, baseline: Option<&Section>) -> Self {
         let strict = strict || report.selection.strict;
@@ -32,7 +39,7 @@ impl<'a> Verdict<'a> {
             let expected = baseline.map(|section| &*expected.entry(case).or_insert_with(|| section.expected_of(case)));
             Change::between(expected.and_then(|expected| expected.of(result)), result, strict)
         });
-        let (changes, against) = (changes.collect(), baseline.map(|_| Self::BASELINE));
+        let (changes, against) = (changes.collect(), baseline.map(|_| Reference::Baseline));
         let mut verdict = Self { report, strict, against, changes, vanished: Vec::new(), notes: Vec::new() };
         match baseline {
             Some(_) if report.selection.shard.is_some_and(|shard| shard.count > 1) => verdict.notes.push(
@@ -56,7 +63,7 @@ impl<'a> Verdict<'a> {
         let strict = report.selection.strict;
         let before: HashMap<_, _> = old.results.iter().map(|result| (result.id.as_str(), result)).collect();
         let changes = report.results.iter().map(|result| {
-            Change::between(before.get(result.id.as_str()).map(|was| Outcome::of(was)).as_ref(), result, strict)
+            Change::between(before.get(result.id.as_str()).map(|was| Fingerprint::of(was)).as_ref(), result, strict)
         });
         let (mut vanished, mut notes) = (Vec::new(), Vec::new());
         if report.interrupted
@@ -78,7 +85,7 @@ impl<'a> Verdict<'a> {
         if old.interrupted {
             notes.push("The old run was interrupted, so it says nothing of some variants.".to_owned());
         }
-        Self { report, strict, against: Some("the old run"), changes: changes.collect(), vanished, notes }
+        Self { report, strict, against: Some(Reference::OldRun), changes: changes.collect(), vanished, notes }
     }
 
     pub fn results(&self) -> impl Iterator<Item = (&'a CaseResult, &Change)> + Clone {
@@ -104,9 +111,12 @@ impl<'a> Verdict<'a> {
                 None => counted(regressions, "failure"),
             };
             let log = format!("{} in the host's kernel log", counted(warnings, "new warning"));
-            let causes = [(regressions > 0).then_some(cases), (warnings > 0).then_some(log)];
-            let exit = if only_errors { Exit::RegressionToError } else { Exit::Failure };
-            return (exit, causes.into_iter().flatten().collect::<Vec<_>>().join(", and "));
+            let cause = match (regressions, warnings) {
+                (_, 0) => cases,
+                (0, _) => log,
+                _ => format!("{cases}, and {log}"),
+            };
+            return (if only_errors { Exit::RegressionToError } else { Exit::Failure }, cause);
         }
         let errors = results.iter().filter(|result| result.status == Status::Error).count();
         let mut need_pmu = results.iter().filter(|result| result.needs_pmu).peekable();

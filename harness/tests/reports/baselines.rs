@@ -25,7 +25,7 @@ fn only(whole: &Report, filter: &str) -> Report {
 fn hundreds_of_failures_take_a_few_lines() {
     let text = baseline_of(&[big_run()]).to_string();
     assert!(
-        text.len() < 700 && text.contains("\"ebx_mask has 0x4\"") && text.contains("\"version is 2 to 4\""),
+        text.len() < 700 && text.contains("\"unavailable_events has 0x4\"") && text.contains("\"version is 2 to 4\""),
         "{text}"
     );
 }
@@ -40,8 +40,8 @@ fn any_pattern_of_outcomes_is_recorded_exactly() {
             if random.u8(..4) == 0 && noise > 0 {
                 result.configuration.remove("version");
             }
-            let by_rule =
-                result.configuration["ebx_mask"] & bits == 0 && result.configuration.get("version") >= Some(&from);
+            let by_rule = result.configuration["unavailable_events"] & bits == 0
+                && result.configuration.get("version") >= Some(&from);
             let outcome = match if random.u8(..) < noise { random.u8(..4) } else { by_rule.into() } {
                 0 => continue,
                 1 => fail(&result.id, [miss(&format!("gp{}", random.u8(..=noise / 5)), None)]),
@@ -56,10 +56,12 @@ fn any_pattern_of_outcomes_is_recorded_exactly() {
             gate(&baseline, &report).results().all(|(_, change)| *change == pmucheck::gate::Change::Same),
             "{baseline}"
         );
-        let section = baseline.section(&Setup::of(&report)).unwrap();
-        for result in report.results.iter().filter(|result| result.status != Status::Fail) {
-            let failed = CaseResult { status: Status::Fail, misses: vec![miss("gp0", None)], ..result.clone() };
-            assert!(section.regression(&failed, false).is_some(), "{} may fail under\n{baseline}", result.id);
+        let mut worse = report.clone();
+        for result in &mut worse.results {
+            (result.status, result.misses) = (Status::Fail, vec![miss("gp0", None)]);
+        }
+        for (was, (_, change)) in report.results.iter().zip(gate(&baseline, &worse).results()) {
+            assert!(was.status == Status::Fail || change.is_red(), "{} may fail under\n{baseline}", was.id);
         }
     }
 }

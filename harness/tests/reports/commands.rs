@@ -12,6 +12,7 @@ use tempfile::TempDir;
 
 use crate::formats::assert_has;
 use crate::sample::*;
+use crate::verdicts::{ended, known};
 
 const STORED_REPORT: &str = include_str!("schema-1/report.json");
 const STORED_BASELINE: &str = include_str!("schema-1/baseline.toml");
@@ -57,7 +58,7 @@ impl Folder {
     fn command(&self, script: &str) -> Command {
         let mut command = Command::new("sh");
         command.arg("-c").arg(script.replace("pmucheck", "\"$0\"")).arg(env!("CARGO_BIN_EXE_pmucheck"));
-        command.current_dir(self.0.path()).env_remove("CLICOLOR_FORCE");
+        command.current_dir(self.0.path()).env_remove("CLICOLOR_FORCE").env_remove("COLUMNS");
         command
     }
 
@@ -97,6 +98,46 @@ fn files_of_schema_1_open_whole() {
     assert!(holds(&written, &stored), "{written:#}");
     let gated = folder.expect("pmucheck report report.json --baseline baseline.toml", 0).out;
     assert!(!gated.contains("stale") && !gated.contains("Not in the baseline"), "{gated}");
+}
+
+#[test]
+fn a_summary_counts_what_only_verbose_and_files_spell_out() {
+    let folder = Folder::new();
+    let events = (0..13).map(|event| pass(&format!("events.event{event}.native")));
+    let skips =
+        (0..20).map(|index| ended(&format!("a.b.v{index}"), Status::Skip, &format!("needs part {}", index / 2)));
+    let mut report = run(events.chain(skips).chain([known("a.c.d", "lost_status")]));
+    report.not_verified = ["PEBS", "LBR", "forced emulation"].map(String::from).into();
+    folder.store("run.json", &report);
+    let summary = folder.expect("pmucheck report run.json", 0).out;
+    assert_has(
+        &summary,
+        &["events  13 passed", "20 variants, for 10 reasons", "not verified: LBR", "lost_status", "--verbose"],
+    );
+    assert!(summary.lines().count() < 15, "{summary}");
+    for script in ["pmucheck report run.json --verbose", "pmucheck report run.json -o run.txt && cat run.txt"] {
+        assert_has(&folder.expect(script, 0).out, &["events.event12", "needs part 9", "forced emulation", "Too many"]);
+    }
+    folder.alter("run.json", |report| report.results.retain(|result| result.status == Status::Skip));
+    assert_has(&folder.expect("pmucheck report run.json", 4).out, &["needs part 9", "forced emulation"]);
+}
+
+#[test]
+fn a_summary_names_every_finding_and_every_skip_that_is_a_regression() {
+    let (folder, ids) = (Folder::new(), Vec::from_iter((0..100).map(|case| format!("a.case{case}.native"))));
+    folder.store("good.json", &run(ids.iter().map(|id| pass(id))));
+    folder.store("bad.json", &run(ids.iter().map(|id| ended(id, Status::Skip, &format!("no {id}!")))));
+    let ended = folder.expect("pmucheck baseline good.json | pmucheck report bad.json --baseline - -o /dev/null", 1);
+    ids.iter().for_each(|id| assert_has(&ended.err, &[&format!("no {id}!")]));
+}
+
+#[test]
+fn prose_fits_the_window_and_a_command_stays_whole() {
+    let (folder, rerun) = (Folder::new(), "pmucheck run --backend model --profile clearwater-forest");
+    folder.alter("bad.json", |report| (report.rerun, report.backend) = (rerun.into(), BackendKind::Model));
+    let text = folder.expect("COLUMNS=50 pmucheck report bad.json", 1).out;
+    let long: Vec<_> = text.lines().filter(|line| line.len() > 50).collect();
+    assert_eq!(long, [format!("  rerun  {rerun} a.b.v2_mask0_e0")]);
 }
 
 #[test]

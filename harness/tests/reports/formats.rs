@@ -46,6 +46,7 @@ fn a_failure_is_self_contained() {
         "gp0: wanted 10, saw 12",
         "os (bit 17): wanted 1, saw 0",
         "architecture: SDM 21.2.1.2",
+        "cases/src/counts.rs:42",
         "fixed in Linux 6.18",
         "0x08300802",
         "pmucheck run events.branches.emulated",
@@ -63,7 +64,7 @@ fn one_cause_is_one_finding_with_its_simplest_configuration() {
         let report =
             run(["events.branches", "rings.user"].into_iter().flat_map(|case| matrix(case, 256, &miss, fails)));
         let text = render(Format::Pretty, &report);
-        let rule = "ebx_mask has 0x20 and emulated is 1 and version is 2 (always then, and only then)";
+        let rule = "emulated is 1 and unavailable_events has 0x20 and version is 2 (always then, and only then)";
         assert_has(&text, &["FAIL events.branches.v2_mask20_e1", "256 variants of events.branches, rings.user", rule]);
         assert!(text.matches("wanted 10").count() == 1 && text.lines().count() < 25, "{text}");
     }
@@ -77,6 +78,15 @@ fn a_recognised_bug_and_a_second_symptom_are_not_hidden() {
     let text = render(Format::Pretty, &report);
     assert_eq!(text.matches("FAIL a.b.").count(), 2);
     assert_has(&text, &["gp0: wanted", "gp2: wanted", "in another way in 1 variant, such as a.b.d", "gp1: wanted"]);
+}
+
+#[test]
+fn each_miss_is_followed_by_its_source_which_splits_no_finding() {
+    let at = |subject, line| Miss { source: Some(format!("a.rs:{line}")), ..miss(subject, None) };
+    let report = run([fail("a.b.c", [at("gp0", 1), at("gp1", 1), at("gp2", 2)]), fail("a.d.c", [at("gp0", 3)])]);
+    let text = render(Format::Pretty, &report);
+    assert_eq!((text.matches("FAIL a.").count(), text.matches("source ").count()), (1, 2), "{text}");
+    assert_has(&text, &["gp1: wanted 10, saw 12\n  source a.rs:1\n", "gp2: wanted 10, saw 12\n  source a.rs:2\n"]);
 }
 
 #[test]

@@ -49,7 +49,7 @@ pub fn miss(subject: &str, bug: Option<&str>) -> Miss {
         signature: "12".into(),
         fields: Vec::new(),
         basis: BasisFacts { kind: "architecture".into(), citation: "SDM 21.2.1.2".into() },
-        source: None,
+        source: Some("cases/src/counts.rs:42".into()),
         bug: bug.map(|id| BugFacts {
             id: id.into(),
             summary: "Too many".into(),
@@ -69,7 +69,7 @@ pub fn matrix(case: &str, masks: u64, miss: &Miss, fails: impl Fn(u64, u64, u64)
     let point = |index: u64| {
         let (version, mask, emulated) = (index % 4 + 1, masks - 1 - index / 8, index / 4 % 2);
         let id = format!("{case}.v{version}_mask{mask:x}_e{emulated}");
-        let fields = [("version", version), ("ebx_mask", mask), ("emulated", emulated)];
+        let fields = [("version", version), ("unavailable_events", mask), ("emulated", emulated)];
         let result = if fails(version, mask, emulated) { fail(&id, [miss.clone()]) } else { pass(&id) };
         CaseResult { configuration: fields.map(|(field, value)| (field.to_owned(), value)).into(), ..result }
     };

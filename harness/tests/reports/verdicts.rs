@@ -92,6 +92,7 @@ fn an_interrupted_run_or_a_kernel_warning_never_passes() {
 #[case::now_known(pass(ID), known(ID, "open"), (1, 1))]
 #[case::now_breaks(pass(ID), error(ID), (1, 125))]
 #[case::jitter(inexact("17", "too low"), inexact("23", "too low"), (0, 0))]
+#[case::source_moved(fail(ID, [Miss { source: None, ..miss("gp0", None) }]), fail(ID, [miss("gp0", None)]), (0, 0))]
 #[case::other_direction(inexact("17", "too low"), inexact("9999", "too high"), (1, 1))]
 #[case::other_exact_value(inexact("12", "12"), inexact("13", "13"), (1, 1))]
 #[case::one_more_miss(fail(ID, [miss("gp0", None)]), fail(ID, [miss("gp0", None), miss("gp1", None)]), (1, 1))]
@@ -104,7 +105,7 @@ fn an_interrupted_run_or_a_kernel_warning_never_passes() {
 #[case::runs_at_last(skip(ID), pass(ID), (0, 0))]
 #[case::runs_and_fails(skip(ID), inexact("1", "too low"), (1, 1))]
 #[case::skip_breaks(skip(ID), error(ID), (70, 125))]
-fn a_change_is_judged_alike_by_baseline_query_and_diff(
+fn a_change_is_judged_alike_by_baseline_and_diff(
     #[case] was: CaseResult,
     #[case] now: CaseResult,
     #[case] wanted: (u8, u8),
@@ -113,8 +114,6 @@ fn a_change_is_judged_alike_by_baseline_query_and_diff(
     let baseline = baseline_of(std::slice::from_ref(&old));
     assert_eq!(codes(&gate(&baseline, &new)), wanted);
     assert_eq!(codes(&Verdict::against_run(&new, &old)), wanted);
-    let regression = baseline.section(&Setup::of(&new)).unwrap().regression(&new.results[0], false);
-    assert_eq!(regression.is_some(), wanted.0 != 0);
 }
 
 #[test]

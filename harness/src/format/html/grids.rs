@@ -2,13 +2,21 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::text;
+use pmucheck_guest::PmuMode;
+use quick_xml::escape::escape;
+
 use crate::format::totals::Totals;
 use crate::format::words;
 use crate::gate::{Setup, Verdict};
 use crate::result::{CaseResult, Report, group_by};
+use crate::text::printable;
 
 const EMPTY_CELL: &str = "<td></td>";
+
+/// `content` as text, in an element or an attribute.
+pub(super) fn text(content: &str) -> String {
+    escape(printable(content)).into_owned()
+}
 
 fn table(class: &str, headings: &str, rows: impl Iterator<Item = (String, String)>) -> String {
     let rows: String =
@@ -25,19 +33,15 @@ fn status_cell(totals: Totals) -> String {
     format!("<td class={0} title='{totals}'>{0}</td>", totals.worst())
 }
 
-/// General counters before fixed ones, and `gp2` before `gp10`.
-fn counter_order(name: &str) -> (bool, usize, &str) {
-    (name.starts_with("fixed"), name.len(), name)
-}
-
 /// A cell shows the worst that any variant found on that counter.
 pub(super) fn events_by_counter(report: &Report) -> String {
-    let events = report.results.iter().filter(|result| result.group() == "events");
+    let events = report.results.iter().filter(|result| words::is_about_an_event(result));
+    // Shorter names come first: `gp2`, `gp10`, `fixed0`.
     let counters: BTreeSet<_> =
-        events.clone().flat_map(|result| result.counters.keys()).map(|name| counter_order(name)).collect();
-    let headings: String = counters.iter().map(|(.., name)| format!("<th>{}</th>", text(name))).collect();
+        events.clone().flat_map(|result| result.counters.keys()).map(|name| (name.len(), name.as_str())).collect();
+    let headings: String = counters.iter().map(|(_, name)| format!("<th>{}</th>", text(name))).collect();
     let row = |(case, results): (&str, Vec<&CaseResult>)| {
-        let cell = |&(.., counter): &(_, _, &str)| {
+        let cell = |&(_, counter): &(_, &str)| {
             let mut statuses = results.iter().filter_map(|result| result.counters.get(counter).copied()).peekable();
             if statuses.peek().is_some() { status_cell(statuses.collect()) } else { EMPTY_CELL.to_owned() }
         };
@@ -48,7 +52,7 @@ pub(super) fn events_by_counter(report: &Report) -> String {
             _ => counters.iter().map(cell).collect(),
         };
         let all = status_cell(results.iter().map(|result| result.status).collect());
-        (case.trim_start_matches("events.").to_owned(), all + &cells)
+        (case.split_once('.').map_or(case, |(_, event)| event).to_owned(), all + &cells)
     };
     table(
         "grid",
@@ -79,15 +83,14 @@ pub(super) fn hosts_by_case(verdicts: &[Verdict]) -> String {
     let heading = |(verdict, number): (&Verdict, usize)| {
         let (report, setup) = (verdict.report, Setup::of(verdict.report));
         let backend = format!("{}{}", setup.backend, if setup.lab { " in the lab" } else { "" });
-        let lines = [Some(backend.as_str()), report.kernel(), setup.mode_in_words(), Some(&setup.profile)];
+        let lines = [Some(backend.as_str()), report.kernel(), setup.pmu_mode.map(PmuMode::name), Some(&setup.profile)];
         let lines: String =
             lines.into_iter().flatten().map(|line| format!("<br><small>{}</small>", text(line))).collect();
         format!("<th><a href='#run{number}'>{}</a>{lines}</th>", text(&setup.cpu))
     };
     let headings: String = verdicts.iter().zip(1..).map(heading).collect();
-    let conclusion = |verdict| {
-        let (status, conclusion) = words::conclusion(verdict);
-        let word = conclusion.split(':').next().unwrap_or_default();
+    let conclusion = |verdict: &Verdict| {
+        let ((status, word), (_, conclusion)) = (words::verdict_word(verdict.exit()), words::conclusion(verdict));
         format!("<td class={status} title='{}'><b>{word}</b></td>", text(&conclusion))
     };
     let runs: Vec<BTreeMap<_, _>> = verdicts.iter().map(|verdict| verdict.report.by_case()).collect();

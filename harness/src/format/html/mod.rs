@@ -2,21 +2,13 @@
 
 mod grids;
 
-use quick_xml::escape::escape;
-
+use self::grids::text;
+use super::findings::MOST_IN_FULL;
 use super::totals::Totals;
 use super::{findings, pretty, words};
 use crate::gate::Verdict;
-use crate::result::Status;
-use crate::text::{counted, printable};
-
-/// How many findings get a card. The rest are among the results.
-const CARDS: usize = 200;
-
-/// `content` as text, in an element or an attribute.
-fn text(content: &str) -> String {
-    escape(printable(content)).into_owned()
-}
+use crate::result::{CaseResult, Status, group_by};
+use crate::text::counted;
 
 /// A part of the page, or nothing if `body` is empty.
 fn section(title: &str, body: &str) -> String {
@@ -47,9 +39,9 @@ fn cards(verdict: &Verdict) -> String {
             text(&example.id)
         )
     };
-    let more = (red.len() > CARDS)
-        .then(|| format!("<p>{} are among the results.</p>", counted(red.len() - CARDS, "further finding")));
-    red.iter().take(CARDS).map(card).chain(more).collect()
+    let more = (red.len() > MOST_IN_FULL)
+        .then(|| format!("<p>{} are among the results.</p>", counted(red.len() - MOST_IN_FULL, "further finding")));
+    red.iter().take(MOST_IN_FULL).map(card).chain(more).collect()
 }
 
 fn badge(status: Status) -> String {
@@ -63,10 +55,10 @@ fn list((title, items): &pretty::List) -> String {
 
 /// A case's variants are one text node in a closed element, so tens of thousands of them cost no layout.
 fn cases(verdict: &Verdict) -> String {
-    let case = |(case, mut results): (&str, Vec<(&crate::result::CaseResult, _)>)| {
+    let case = |(case, mut results): (&str, Vec<(&CaseResult, _)>)| {
         let totals: Totals = results.iter().map(|(result, _)| result.status).collect();
         results.sort_by_key(|(result, _)| std::cmp::Reverse(result.status));
-        let line = |&(result, change): &(&crate::result::CaseResult, _)| {
+        let line = |&(result, change): &(&CaseResult, _)| {
             format!("{:<5}  {}  {}", result.status, result.id, words::headline(result, change)).trim_end().to_owned()
         };
         format!(
@@ -77,7 +69,7 @@ fn cases(verdict: &Verdict) -> String {
             text(&results.iter().map(line).collect::<Vec<_>>().join("\n")),
         )
     };
-    crate::result::group_by(verdict.results(), |(result, _)| result.case()).into_iter().map(case).collect()
+    group_by(verdict.results(), |(result, _)| result.case()).into_iter().map(case).collect()
 }
 
 fn run(verdict: &Verdict) -> String {

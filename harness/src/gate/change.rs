@@ -1,11 +1,12 @@
-//! How a variant came out, without what varies from run to run, and how a later result departs from that.
+//! How a result departs from what a baseline or an earlier run had.
 
 use std::collections::BTreeSet;
 
 use crate::result::{CaseResult, Miss, Status};
 
+/// How a variant came out, without what varies from run to run or from one edit of a case to the next.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Outcome {
+pub(super) struct Fingerprint {
     pub status: Status,
     /// A recognised bug is pinned to its symptoms by the case, so its id says all.
     pub bugs: BTreeSet<String>,
@@ -21,14 +22,14 @@ fn miss_line(miss: &Miss) -> String {
 
 /// How a failed guest came to an early end.
 fn ending_line(result: &CaseResult) -> Option<String> {
-    result.reason_without_addresses().filter(|_| result.status == Status::Fail)
+    if result.status == Status::Fail { result.reason_without_addresses() } else { None }
 }
 
-fn reach(result: &CaseResult) -> usize {
+fn unknown_misses(result: &CaseResult) -> usize {
     result.misses.iter().filter(|miss| !miss.is_known()).count()
 }
 
-impl Outcome {
+impl Fingerprint {
     pub const PASS: Self =
         Self { status: Status::Pass, bugs: BTreeSet::new(), misses: BTreeSet::new(), misses_at_most: 0 };
 
@@ -38,7 +39,7 @@ impl Outcome {
             status: result.status,
             bugs: result.misses.iter().filter_map(|miss| Some(miss.bug.as_ref()?.id.clone())).collect(),
             misses: unrecognised.map(miss_line).chain(ending_line(result)).collect(),
-            misses_at_most: reach(result),
+            misses_at_most: unknown_misses(result),
         }
     }
 
@@ -52,7 +53,7 @@ impl Outcome {
             Change::Different { fresh }
         } else if self.status == Status::Fail && now.status == Status::Known {
             Change::Better(self.status)
-        } else if self.status == Status::Fail && reach(now) > self.misses_at_most {
+        } else if self.status == Status::Fail && unknown_misses(now) > self.misses_at_most {
             Change::Different { fresh: (0..now.misses.len()).collect() }
         } else {
             Change::Same
@@ -70,9 +71,9 @@ pub enum Change {
     Failure,
     /// The harness broke where no verdict was recorded.
     Broke,
-    /// It was as given, so the record is stale.
+    /// It used to have this status, so the baseline is stale.
     Better(Status),
-    /// It was as given.
+    /// It used to have this status.
     Worse(Status),
     /// It still fails, but with misses, given by their index, that were not recorded.
     Different {
@@ -81,7 +82,7 @@ pub enum Change {
 }
 
 impl Change {
-    pub(super) fn between(was: Option<&Outcome>, now: &CaseResult, strict: bool) -> Self {
+    pub(super) fn between(was: Option<&Fingerprint>, now: &CaseResult, strict: bool) -> Self {
         use Status::{Error, Fail, Known, Pass, Skip};
         let fails = now.status == Fail || (strict && now.status == Known);
         let Some(was) = was else {
