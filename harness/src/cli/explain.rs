@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
+use std::ops::RangeInclusive;
 
 use anyhow::{Result, ensure};
 use indexmap::IndexMap;
@@ -114,7 +115,9 @@ fn explain_bug(bug: &'static Bug) -> Result<String> {
 
 fn symptom_in_words(bug: &Bug, payload: &Payload) -> Option<String> {
     payload.expectations().list.iter().find_map(|expectation| {
-        let symptom = expectation.symptoms.iter().find(|symptom| symptom.bug == bug)?;
+        let is_miss =
+            |seen: &RangeInclusive<u64>| ![seen.start(), seen.end()].iter().all(|it| expectation.wanted.contains(it));
+        let symptom = expectation.symptoms.iter().find(|symptom| symptom.bug == bug && is_miss(&symptom.seen))?;
         let [least, most] = [symptom.seen.start(), symptom.seen.end()].map(|&seen| expectation.shown.value(seen));
         let seen = if least == most { least } else { format!("{least} to {most}") };
         let (subject, wanted) = (&expectation.subject, expectation.wanted_in_words());
