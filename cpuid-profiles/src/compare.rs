@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 
-use crate::profile::keys::sections;
-use crate::{Counter, Event, Lbr, Pmu};
+use crate::profile::x86::sections;
+use crate::{Counter, Event, Lbr, Pmu, Vendor};
 
 /// A field of two PMUs, named by its key in a profile. A part that one of them lacks shows as `-`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,12 +20,11 @@ fn listed<T: Display>(what: &str, items: impl Iterator<Item = T>) -> Option<Stri
 }
 
 impl Pmu {
-    fn values(&self, vendor: crate::Vendor) -> impl Iterator<Item = (String, Option<String>)> {
-        sections(vendor).flat_map(move |section| {
-            section.keys.iter().map(move |key| {
-                let field = format!("{}.{}", section.name, key.name);
-                let value = key.get(self).map(|value| key.kind.show(value).replace('"', ""));
-                (field.trim_start_matches("pmu.").to_owned(), value)
+    fn values(&self, vendor: Vendor) -> impl Iterator<Item = (String, Option<String>)> {
+        sections(self, vendor).into_iter().flat_map(|section| {
+            section.rows.into_iter().map(move |(key, value)| {
+                let field = format!("{}.{key}", section.name).trim_start_matches("pmu.").to_owned();
+                (field, if section.is_present { Some(value.replace('"', "")) } else { None })
             })
         })
     }
@@ -78,24 +77,28 @@ impl Pmu {
             listed("fixed counter", self.fixed_counters().filter(lacking).map(Counter::index)),
             listed("event", self.events().iter().filter(|&event: &Event| !got.events().contains(event))),
         ];
-        let fewer = self.amounts().into_iter().zip(got.amounts()).filter_map(|((what, asked), (_, got))| match got {
+        // Where a whole bank is missing, its counters are named above and its width is no further loss.
+        let banks = [("general", self.general, got.general), ("fixed", self.fixed, got.fixed)].into_iter();
+        let narrower = banks
+            .filter(|(_, asked, got)| (1..asked.width).contains(&got.width))
+            .map(|(what, asked, got)| format!("{}-bit {what} counters (got {})", asked.width, got.width));
+        let uncore = self.uncore_counters().into_iter().zip(got.uncore_counters());
+        let fewer = uncore.filter_map(|((what, asked), (_, got))| match got {
             _ if got >= asked => None,
-            0 if what.contains("bit") => None,
-            0 => Some(format!("{asked}{what}")),
-            _ => Some(format!("{asked}{what} (got {got})")),
+            0 => Some(format!("{asked} {what} counters")),
+            _ => Some(format!("{asked} {what} counters (got {got})")),
         });
         let features = self.features().into_iter().zip(got.features());
         let absent = features.filter(|((_, asked), (_, got))| *asked && !got).map(|((what, _), _)| what.to_owned());
-        named.into_iter().flatten().chain(fewer).chain(absent).collect()
+        named.into_iter().flatten().chain(narrower).chain(fewer).chain(absent).collect()
     }
 
-    fn amounts(&self) -> [(&'static str, u8); 5] {
+    fn uncore_counters(&self) -> [(&'static str, u8); 3] {
+        let amd = self.amd;
         [
-            ("-bit general counters", self.general.width),
-            ("-bit fixed counters", self.fixed.width),
-            (" L3 counters", self.amd.l3_counters),
-            (" data-fabric counters", self.amd.fabric_counters),
-            (" memory-controller counters", self.amd.memory_controller_counters),
+            ("L3", amd.l3_counters),
+            ("data-fabric", amd.fabric_counters),
+            ("memory-controller", amd.memory_controller_counters),
         ]
     }
 
@@ -113,8 +116,8 @@ impl Pmu {
             ("PEBS", self.debug_store && capabilities.pebs_format() != 0),
             ("adaptive PEBS", self.debug_store && capabilities.pebs_baseline()),
             ("the TSX filters", self.tsx),
-            ("branch records", matches!(self.lbr, Some(Lbr::Legacy(_))) || self.amd.lbr_depth > 0),
-            ("architectural branch records", matches!(self.lbr, Some(Lbr::Architectural(_)))),
+            ("LBR", matches!(self.lbr, Some(Lbr::Legacy(_))) || self.amd.lbr_depth > 0),
+            ("architectural LBR", matches!(self.lbr, Some(Lbr::Architectural(_)))),
         ]
     }
 }

@@ -52,12 +52,12 @@ impl Pmu {
             (capabilities.pebs_baseline() && capabilities.pebs_format() < 4, "adaptive PEBS needs PEBS format 4"),
             (
                 is_legacy && capabilities.lbr_format() == 0,
-                "the legacy branch records have format 0, which a hypervisor's guests take for no records",
+                "the legacy LBR has format 0, which a hypervisor's guests take for no LBR",
             ),
-            (is_legacy && capabilities.lbr_format() > 7, "the legacy branch records have no known format"),
+            (is_legacy && capabilities.lbr_format() > 7, "the legacy LBR has no known format"),
             (
                 matches!(self.lbr, Some(Lbr::Architectural([eax, ..])) if eax as u8 == 0),
-                "the architectural branch records allow no depth",
+                "the architectural LBR allows no depth",
             ),
         ]
     }
@@ -72,7 +72,7 @@ impl Pmu {
                 "without PerfMonV2 there are 6 core counters with the core counter extension, and otherwise 4",
             ),
             (!v2 && amd.memory_controller_counters > 0, "memory-controller counters need PerfMonV2"),
-            (!v2 && amd.lbr_depth > 0, "AMD's branch records need PerfMonV2"),
+            (!v2 && amd.lbr_depth > 0, "AMD's LBR needs PerfMonV2"),
         ]
     }
 }

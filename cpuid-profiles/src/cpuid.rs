@@ -151,6 +151,20 @@ register! {
     }
 }
 
+/// CPUID leaf 0x1C.
+#[derive(Default)]
+pub(crate) struct ArchLbrLeaf {
+    pub eax: ArchLbrEax,
+    pub ebx: ArchLbrEbx,
+    pub ecx: ArchLbrEcx,
+}
+
+impl ArchLbrLeaf {
+    pub fn new([eax, ebx, ecx]: [u32; 3]) -> Self {
+        Self { eax: eax.into(), ebx: ebx.into(), ecx: ecx.into() }
+    }
+}
+
 register! {
     /// CPUID.0x80000022:EBX.
     AmdPerfmonEbx(u32) {

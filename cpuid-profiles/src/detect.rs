@@ -41,7 +41,7 @@ impl AmdFeatures {
 }
 
 impl LegacyLbr {
-    /// The branch records of an Intel model, which CPUID does not enumerate (SDM vol. 4, the MSRs of each model).
+    /// The LBR of an Intel model, which CPUID does not enumerate (SDM vol. 4, the MSRs of each model).
     pub fn of(signature: Signature) -> Option<Self> {
         let early = |depth| Self { depth, from: Msr(0x40), to: Msr(0x60), info: None, mispredict_in_source: false };
         let later = |depth| Self { from: Msr(0x680), to: Msr(0x6c0), ..early(depth) };

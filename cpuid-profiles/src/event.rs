@@ -1,15 +1,31 @@
 //! The 13 architectural events (Intel SDM vol. 3B, "Pre-defined Architectural Performance Events").
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, FromRepr, IntoStaticStr, VariantArray};
 
-use crate::registers::AmdEventSelect;
+use crate::registers::{AmdEventSelect, EventSelect};
 use crate::{Counter, Vendor};
 
 /// An architectural event. Its discriminant is its bit in CPUID.0xA:EBX.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    Display,
+    EnumString,
+    FromRepr,
+    IntoStaticStr,
+    VariantArray,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
 pub enum Event {
     CoreCycles,
     Instructions,
@@ -41,67 +57,58 @@ impl Encoding {
         Self { event, umask }
     }
 
-    /// The event number and unit mask in a value of an event select.
+    /// The event number and unit mask in a value of an event selector.
     pub fn in_select(vendor: Vendor, select: u64) -> Self {
         let select = AmdEventSelect::from_bits(select);
         let high = if vendor == Vendor::Amd { select.event_high() } else { 0 };
         Self::new(u16::from_le_bytes([select.event(), high]), select.umask())
     }
 
-    /// The encoding in its place in an event select, and in an entry of KVM's event filter.
+    /// The encoding in its place in an event selector, and in an entry of KVM's event filter.
     pub const fn bits(self) -> u64 {
         let select = AmdEventSelect::new().with_event(self.event as u8).with_umask(self.umask);
         select.with_event_high((self.event >> 8) as u8).into_bits()
     }
 }
 
-struct Row {
-    event: Event,
-    name: &'static str,
-    intel: Encoding,
-    amd: Option<(u16, u8)>,
-    fixed: Option<u8>,
+impl EventSelect {
+    /// An enabled event selector that counts `encoding` in every ring, on either vendor.
+    pub fn counting(encoding: Encoding) -> Self {
+        Self::from_bits(encoding.bits()).with_enable(true).with_os(true).with_user(true)
+    }
 }
-
-const fn row(event: Event, name: &'static str, intel: (u16, u8), amd: Option<(u16, u8)>, fixed: Option<u8>) -> Row {
-    Row { event, name, intel: Encoding::new(intel.0, intel.1), amd, fixed }
-}
-
-/// AMD has no architectural events, but four numbers have kept their meaning in every family since K8. Zen 4 adds
-/// cycles at the P0 frequency, which Linux takes for reference cycles (`amd_zen4_perfmon_event_map`).
-const ROWS: [Row; 13] = [
-    row(Event::CoreCycles, "core_cycles", (0x3c, 0x00), Some((0x76, 0x00)), Some(1)),
-    row(Event::Instructions, "instructions", (0xc0, 0x00), Some((0xc0, 0x00)), Some(0)),
-    row(Event::ReferenceCycles, "reference_cycles", (0x3c, 0x01), Some((0x120, 0x01)), Some(2)),
-    row(Event::LlcReferences, "llc_references", (0x2e, 0x4f), None, None),
-    row(Event::LlcMisses, "llc_misses", (0x2e, 0x41), None, None),
-    row(Event::Branches, "branches", (0xc4, 0x00), Some((0xc2, 0x00)), None),
-    row(Event::BranchMisses, "branch_misses", (0xc5, 0x00), Some((0xc3, 0x00)), None),
-    row(Event::TopdownSlots, "topdown_slots", (0xa4, 0x01), None, Some(3)),
-    row(Event::TopdownBackendBound, "topdown_backend_bound", (0xa4, 0x02), None, None),
-    row(Event::TopdownBadSpeculation, "topdown_bad_speculation", (0x73, 0x00), None, Some(4)),
-    row(Event::TopdownFrontendBound, "topdown_frontend_bound", (0x9c, 0x01), None, Some(5)),
-    row(Event::TopdownRetiring, "topdown_retiring", (0xc2, 0x02), None, Some(6)),
-    row(Event::LbrInserts, "lbr_inserts", (0xe4, 0x01), None, None),
-];
 
 impl Event {
-    pub const COUNT: u8 = ROWS.len() as u8;
+    pub const COUNT: u8 = Self::VARIANTS.len() as u8;
 
     pub fn all() -> impl Iterator<Item = Self> + Clone {
-        ROWS.iter().map(|row| row.event)
+        Self::VARIANTS.iter().copied()
     }
 
-    pub const fn name(self) -> &'static str {
-        ROWS[self as usize].name
+    pub fn name(self) -> &'static str {
+        self.into()
     }
 
+    /// AMD has no architectural events, but four numbers have kept their meaning in every family since K8. Zen 4 adds
+    /// cycles at the P0 frequency, which Linux takes for reference cycles (`amd_zen4_perfmon_event_map`).
     pub fn encoding(self, vendor: Vendor) -> Option<Encoding> {
-        let row = &ROWS[self as usize];
-        match vendor {
-            Vendor::Intel => Some(row.intel),
-            Vendor::Amd => row.amd.map(|(event, umask)| Encoding::new(event, umask)),
-        }
+        let (intel, amd) = match self {
+            Self::CoreCycles => ((0x3c, 0x00), Some((0x76, 0x00))),
+            Self::Instructions => ((0xc0, 0x00), Some((0xc0, 0x00))),
+            Self::ReferenceCycles => ((0x3c, 0x01), Some((0x120, 0x01))),
+            Self::LlcReferences => ((0x2e, 0x4f), None),
+            Self::LlcMisses => ((0x2e, 0x41), None),
+            Self::Branches => ((0xc4, 0x00), Some((0xc2, 0x00))),
+            Self::BranchMisses => ((0xc5, 0x00), Some((0xc3, 0x00))),
+            Self::TopdownSlots => ((0xa4, 0x01), None),
+            Self::TopdownBackendBound => ((0xa4, 0x02), None),
+            Self::TopdownBadSpeculation => ((0x73, 0x00), None),
+            Self::TopdownFrontendBound => ((0x9c, 0x01), None),
+            Self::TopdownRetiring => ((0xc2, 0x02), None),
+            Self::LbrInserts => ((0xe4, 0x01), None),
+        };
+        let (event, umask) = if vendor == Vendor::Intel { intel } else { amd? };
+        Some(Encoding::new(event, umask))
     }
 
     pub fn with_encoding(vendor: Vendor, encoding: Encoding) -> Option<Self> {
@@ -110,17 +117,21 @@ impl Event {
 
     /// The fixed counter that counts this event, on a CPU that has that counter.
     pub fn fixed_counter(self) -> Option<Counter> {
-        ROWS[self as usize].fixed.map(Counter::Fixed)
+        (0..16).find(|&index| Self::of_fixed_counter(index) == Some(self)).map(Counter::Fixed)
     }
 
     pub fn of_fixed_counter(index: u8) -> Option<Self> {
-        Self::all().find(|event| event.fixed_counter() == Some(Counter::Fixed(index)))
-    }
-}
-
-impl fmt::Display for Event {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(self.name())
+        use Event::*;
+        let events = [
+            Instructions,
+            CoreCycles,
+            ReferenceCycles,
+            TopdownSlots,
+            TopdownBadSpeculation,
+            TopdownFrontendBound,
+            TopdownRetiring,
+        ];
+        events.get(usize::from(index)).copied()
     }
 }
 

@@ -23,16 +23,12 @@ impl Error {
         Self(format!("{}: {self}", path.display()))
     }
 
-    /// A mistake in line `number`, which is quoted.
-    pub(crate) fn in_line(number: usize, line: &str, message: impl std::fmt::Display) -> Self {
+    /// A mistake at byte `offset` of `text`, whose line is quoted.
+    pub(crate) fn at(text: &str, offset: usize, message: impl std::fmt::Display) -> Self {
+        let number = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+        let line = text.lines().nth(number - 1).unwrap_or_default();
         let shown: String = line.trim().chars().take(120).map(|c| if c.is_control() { ' ' } else { c }).collect();
         Self(format!("line {number}: {message}\n  {number} | {shown}"))
-    }
-
-    /// A mistake at byte `offset` of `text`.
-    pub(crate) fn at(text: &str, offset: usize, message: impl std::fmt::Display) -> Self {
-        let index = text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
-        Self::in_line(index + 1, text.lines().nth(index).unwrap_or_default(), message)
     }
 }
 

@@ -3,23 +3,24 @@
 use crate::low_bits;
 
 /// Declares a typed register and its `LAYOUT` from one list of fields, lowest bit first.
-/// A field whose name starts with `_` is reserved.
+/// A field whose name starts with `_` is reserved, as in bitfield-struct. `in NAME` marks further bits of the
+/// value that starts in the field NAME.
 macro_rules! register {
-    ($(#[$doc:meta])* $name:ident($raw:ident) { $($(#[$field_doc:meta])* $field:ident: $kind:ident = $bits:tt,)* }) => {
+    ($(#[$doc:meta])* $name:ident($raw:ident) { $($(#[$field_doc:meta])* $field:ident: $kind:ident = $bits:tt $(in $whole:ident)?,)* }) => {
         $(#[$doc])*
         #[bitfield_struct::bitfield($raw)]
         #[derive(PartialEq, Eq, Hash)]
         pub struct $name { $($(#[$field_doc])* #[bits($bits)] pub $field: $kind,)* }
 
         impl $name {
-            pub const LAYOUT: $crate::Layout = $crate::Layout(&[$((stringify!($field), $bits),)*]);
+            pub const LAYOUT: $crate::Layout = $crate::Layout(&[$((stringify!($field), $bits, [$(stringify!($whole),)? stringify!($field)][0]),)*]);
         }
     };
 }
 
-/// The names and widths of a register's fields, lowest bit first.
+/// A register's fields, lowest bit first: each one's name, its width, and the name of the value that it holds bits of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Layout(pub &'static [(&'static str, u8)]);
+pub struct Layout(pub &'static [(&'static str, u8, &'static str)]);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Field {
@@ -46,36 +47,34 @@ impl Field {
 impl Layout {
     /// The fields that are not reserved.
     pub fn fields(self) -> impl Iterator<Item = Field> {
-        let placed = self.0.iter().scan(0, |next, &(name, width)| {
-            *next += width;
-            Some(Field { name, lowest_bit: *next - width, width })
-        });
-        placed.filter(|field| !field.name.starts_with('_'))
+        self.parts().map(|(field, _)| field)
     }
 
-    /// Whether `field` holds bits of the value `name`. A value that is split goes on in `_high` and `_top`.
-    pub(crate) fn is_part(field: &str, name: &str) -> bool {
-        matches!(field.strip_prefix(name), Some("" | "_high" | "_top"))
+    /// The same, each with the name of the value that it holds bits of.
+    pub(crate) fn parts(self) -> impl Iterator<Item = (Field, &'static str)> {
+        let placed = self.0.iter().scan(0, |next, &(name, width, whole)| {
+            *next += width;
+            Some((Field { name, lowest_bit: *next - width, width }, whole))
+        });
+        placed.filter(|(field, _)| !field.name.starts_with('_'))
+    }
+
+    fn parts_of(self, name: &str) -> impl Iterator<Item = Field> {
+        self.parts().filter(move |(_, whole)| *whole == name).map(|(field, _)| field)
     }
 
     /// `value` spread over the parts of `name`, if it fits.
     pub fn place(self, name: &str, value: u64) -> Option<u64> {
-        if value == 0 {
-            return Some(0);
-        }
-        let parts = self.fields().filter(|field| Self::is_part(field.name, name));
-        let (bits, rest) = parts.fold((0, value), |(bits, rest), part| (part.with(bits, rest), rest >> part.width));
+        let spread = |(bits, rest), part: Field| (part.with(bits, rest), rest >> part.width);
+        let (bits, rest) = self.parts_of(name).fold((0, value), spread);
         (rest == 0).then_some(bits)
     }
 
     /// The values in `register`, each put together from its parts.
     pub fn values(self, register: u64) -> impl Iterator<Item = (&'static str, u64)> {
-        let is_first =
-            move |field: &Field| self.fields().filter(|other| Self::is_part(field.name, other.name)).count() == 1;
-        self.fields().filter(is_first).map(move |first| {
-            let parts = self.fields().filter(|field| Self::is_part(field.name, first.name));
-            (first.name, parts.fold((0, 0), |(value, at), part| (value | part.of(register) << at, at + part.width)).0)
-        })
+        let gather = move |(value, at), part: Field| (value | part.of(register) << at, at + part.width);
+        let firsts = self.parts().filter(|(field, whole)| field.name == *whole);
+        firsts.map(move |(_, name)| (name, self.parts_of(name).fold((0, 0), gather).0))
     }
 
     /// The bits that are not reserved.

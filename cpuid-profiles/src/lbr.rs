@@ -1,65 +1,30 @@
-//! Intel's last branch records, legacy and architectural (SDM vol. 3B, "Last Branch, Interrupt, and Exception
+//! Intel's LBR, legacy and architectural (SDM vol. 3B, "Last Branch, Interrupt, and Exception
 //! Recording Overview" and "Last Branch Records").
 
-use std::fmt;
-
-use crate::cpuid::{ArchLbrEax, ArchLbrEbx, ArchLbrEcx};
+use crate::cpuid::ArchLbrLeaf;
+pub use crate::registers::{LbrControl, LbrInfo, LbrSelect};
 use crate::{Lbr, LegacyLbr, Msr, Pmu, Signature, msr, set_bits};
-
-register! {
-    /// MSR_LBR_SELECT. All but the last of these bits suppress records.
-    LbrSelect(u64) {
-        not_os: bool = 1,
-        not_user: bool = 1,
-        /// A bit for each [`BranchClass`].
-        not_classes: u8 = 7,
-        call_stack: bool = 1,
-        __: u64 = 54,
-    }
-}
-
-register! {
-    /// IA32_LBR_CTL.
-    LbrControl(u64) {
-        enable: bool = 1,
-        os: bool = 1,
-        user: bool = 1,
-        call_stack: bool = 1,
-        __: u16 = 12,
-        /// A bit for each [`BranchClass`].
-        classes: u8 = 7,
-        __: u64 = 41,
-    }
-}
-
-register! {
-    /// A record's third register. The legacy formats have no branch type, event counts or valid bit.
-    LbrInfo(u64) {
-        cycles: u16 = 16,
-        __: u16 = 16,
-        event_counts: u8 = 8,
-        __: u16 = 16,
-        branch_type: u8 = 4,
-        cycles_valid: bool = 1,
-        aborted: bool = 1,
-        in_transaction: bool = 1,
-        mispredicted: bool = 1,
-    }
-}
 
 /// Where a mispredict flag is, in either register that may hold it.
 pub const MISPREDICTED: u64 = LbrInfo::new().with_mispredicted(true).into_bits();
 
 /// The kinds of branch that the filters tell apart, in the order of IA32_LBR_CTL.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 pub enum BranchClass {
+    #[strum(to_string = "a conditional branch")]
     Conditional,
+    #[strum(to_string = "a relative jump")]
     Jump,
+    #[strum(to_string = "an indirect jump")]
     IndirectJump,
+    #[strum(to_string = "a relative call")]
     Call,
+    #[strum(to_string = "an indirect call")]
     IndirectCall,
+    #[strum(to_string = "a return")]
     Return,
     /// A far transfer, an interrupt or IRET.
+    #[strum(to_string = "a far branch")]
     Far,
 }
 
@@ -83,21 +48,7 @@ impl BranchClass {
     }
 }
 
-impl fmt::Display for BranchClass {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::Conditional => "a conditional branch",
-            Self::Jump => "a relative jump",
-            Self::IndirectJump => "an indirect jump",
-            Self::Call => "a relative call",
-            Self::IndirectCall => "an indirect call",
-            Self::Return => "a return",
-            Self::Far => "a far branch",
-        })
-    }
-}
-
-/// Where a record keeps its target.
+/// Where an LBR entry keeps its target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
     /// In the upper half of the source's register (format 0).
@@ -107,14 +58,14 @@ pub enum Target {
     UnderCycles(Msr),
 }
 
-/// Which register of a record has the mispredict flag.
+/// Which register of an LBR entry has the mispredict flag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flag {
     InSource,
     InInfo,
 }
 
-/// What software can leave out of the records.
+/// What software can leave out of the LBR entries.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Filters {
     pub rings: bool,
@@ -124,10 +75,10 @@ pub struct Filters {
     pub call_stack: bool,
 }
 
-/// A CPU's branch records of either kind. Each address is that of entry 0.
+/// A CPU's LBR of either kind. Each address is that of entry 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stack {
-    /// Entry 0 is the newest. Legacy records form a ring whose newest entry is in MSR_LASTBRANCH_TOS.
+    /// Entry 0 is the newest. Legacy LBR entries form a ring whose newest entry is in MSR_LASTBRANCH_TOS.
     pub is_architectural: bool,
     /// Bit n allows a depth of n + 1.
     depths: u64,
@@ -140,32 +91,31 @@ pub struct Stack {
 }
 
 impl Stack {
-    fn legacy(records: LegacyLbr, format: u8, signature: Signature) -> Option<Self> {
+    fn legacy(lbr: LegacyLbr, format: u8, signature: Signature) -> Option<Self> {
         let target = match format {
             0 => Target::BesideSource,
-            6 => Target::UnderCycles(records.to),
-            1..=7 => Target::Whole(records.to),
+            6 => Target::UnderCycles(lbr.to),
+            1..=7 => Target::Whole(lbr.to),
             _ => return None,
         };
         let mispredict = match format {
             3 | 4 | 6 => Some(Flag::InSource),
-            5 | 7 => records.info.map(|_| Flag::InInfo),
-            _ => records.mispredict_in_source.then_some(Flag::InSource),
+            5 | 7 => lbr.info.map(|_| Flag::InInfo),
+            _ => lbr.mispredict_in_source.then_some(Flag::InSource),
         };
         Some(Self {
             is_architectural: false,
-            depths: 1 << records.depth.checked_sub(1)?,
-            source: records.from,
+            depths: 1 << lbr.depth.checked_sub(1)?,
+            source: lbr.from,
             target,
-            info: records.info,
+            info: lbr.info,
             mispredict,
             has_branch_types: false,
             filters: Filters::of_model(signature),
         })
     }
 
-    fn architectural([eax, ebx, ecx]: [u32; 3]) -> Option<Self> {
-        let (eax, ebx, ecx) = (ArchLbrEax::from(eax), ArchLbrEbx::from(ebx), ArchLbrEcx::from(ecx));
+    fn architectural(ArchLbrLeaf { eax, ebx, ecx }: ArchLbrLeaf) -> Option<Self> {
         let depths = set_bits(eax.depth_mask().into()).map(|bit| 1 << (8 * bit + 7)).sum();
         (depths != 0).then_some(Self {
             is_architectural: true,
@@ -224,13 +174,11 @@ impl Filters {
 }
 
 impl Pmu {
-    /// Intel's branch records, if it has them in a known format.
+    /// Intel's LBR, if it has one in a known format.
     pub fn lbr_stack(&self) -> Option<Stack> {
         match self.lbr? {
-            Lbr::Legacy(records) => {
-                Stack::legacy(records, self.capabilities.unwrap_or_default().lbr_format(), self.signature)
-            }
-            Lbr::Architectural(leaf) => Stack::architectural(leaf),
+            Lbr::Legacy(lbr) => Stack::legacy(lbr, self.capabilities.unwrap_or_default().lbr_format(), self.signature),
+            Lbr::Architectural(leaf) => Stack::architectural(ArchLbrLeaf::new(leaf)),
         }
     }
 }

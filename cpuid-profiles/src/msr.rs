@@ -3,9 +3,9 @@
 use std::fmt;
 
 use crate::Layout;
-use crate::lbr::{LbrControl, LbrInfo, LbrSelect};
 use crate::registers::{
-    AmdEventSelect, DebugControl, EventSelect, FixedCounterControl, Global, MiscEnable, PerfCapabilities,
+    AmdEventSelect, DebugControl, EventSelect, FixedCounterControl, Global, LbrControl, LbrInfo, LbrSelect, MiscEnable,
+    PerfCapabilities,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -15,7 +15,7 @@ impl Pmu {
         let unavailable =
             (self.unavailable_events.0 | offer.unavailable_events.0) & low_bits(event_length.into()) as u32;
         let capabilities = self.capabilities.zip(offer.capabilities).map(|(asked, offered)| common(asked, offered));
-        let has_records = self.lbr_stack().is_some() && self.lbr == offer.lbr && self.has_lbr_format_of(offer);
+        let has_lbr = self.lbr_stack().is_some() && self.lbr == offer.lbr && self.has_lbr_format_of(offer);
         let mut general = self.general.within(offer.general);
         let core_extension = self.amd.core_extension && offer.amd.core_extension;
         if !offer.is_intel() && !core_extension {
@@ -30,10 +30,10 @@ impl Pmu {
             unavailable_events: EventSet(unavailable),
             any_thread_deprecated: self.any_thread_deprecated || offer.any_thread_deprecated,
             extended: self.extended.zip(offer.extended).map(|(asked, offered)| asked.within(offered)),
-            capabilities: capabilities.map(|both| if has_records { both } else { both.with_lbr_format(0) }),
+            capabilities: capabilities.map(|both| if has_lbr { both } else { both.with_lbr_format(0) }),
             debug_store: self.debug_store && offer.debug_store,
             tsx: self.tsx && offer.tsx,
-            lbr: self.lbr.filter(|_| has_records),
+            lbr: self.lbr.filter(|_| has_lbr),
             amd: AmdFeatures {
                 core_extension,
                 l3_counters: self.amd.l3_counters.min(offer.amd.l3_counters),
@@ -48,7 +48,7 @@ impl Pmu {
         }
     }
 
-    /// A guest is denied legacy records by another format, or by having no IA32_PERF_CAPABILITIES.
+    /// A guest is denied legacy LBR by another format, or by having no IA32_PERF_CAPABILITIES.
     fn has_lbr_format_of(&self, offer: &Pmu) -> bool {
         let format = |pmu: &Pmu| pmu.capabilities.map(|capabilities| capabilities.lbr_format());
         matches!(self.lbr, Some(Lbr::Architectural(_))) || format(self) == format(offer)

@@ -39,7 +39,7 @@ register! {
 pub struct Pebs {
     pub format: u8,
     pub record_size: u64,
-    /// The counters that caused the record, or before format 3 the whole global status.
+    /// The counters that caused the record, or before format 3 all of PERF_GLOBAL_STATUS.
     pub counters_at: u64,
     /// The instruction that caused the event.
     pub eventing_ip_at: Option<u64>,

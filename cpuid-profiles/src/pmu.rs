@@ -1,63 +1,7 @@
 //! A typed description of an x86 core PMU, and what follows from it.
 
-use std::fmt;
-
-use serde::{Deserialize, Serialize};
-
 use crate::registers::PerfCapabilities;
-use crate::{Counter, Encoding, Event, EventSet, Msr, low_bits, msr, set_bits};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Vendor {
-    #[default]
-    #[serde(alias = "Intel", alias = "INTEL", alias = "GenuineIntel")]
-    Intel,
-    #[serde(alias = "Amd", alias = "AMD", alias = "AuthenticAMD")]
-    Amd,
-}
-
-impl fmt::Display for Vendor {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(if *self == Self::Intel { "Intel" } else { "AMD" })
-    }
-}
-
-/// CPUID.1:EAX.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Signature(pub u32);
-
-impl Signature {
-    pub const fn new(family: u32, model: u32, stepping: u32) -> Self {
-        let extended_family = family.saturating_sub(0xf);
-        Self(extended_family << 20 | model >> 4 << 16 | (family - extended_family) << 8 | (model & 0xf) << 4 | stepping)
-    }
-
-    pub const fn family(self) -> u32 {
-        let base = self.0 >> 8 & 0xf;
-        if base == 0xf { base + (self.0 >> 20 & 0xff) } else { base }
-    }
-
-    pub const fn model(self) -> u32 {
-        let extended = if self.family() >= 6 { self.0 >> 16 & 0xf } else { 0 };
-        extended << 4 | self.0 >> 4 & 0xf
-    }
-
-    pub const fn stepping(self) -> u32 {
-        self.0 & 0xf
-    }
-
-    /// For one of AMD's CPUs. Zen 3 and Zen 4 share family 19h.
-    const fn is_zen4_or_later(self) -> bool {
-        matches!((self.family(), self.model()), (0x19, 0x10..=0x1f | 0x60..=0xaf) | (0x1a.., _))
-    }
-}
-
-impl fmt::Display for Signature {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "family {:#x}, model {:#x}, stepping {}", self.family(), self.model(), self.stepping())
-    }
-}
+use crate::{Counter, Encoding, Event, EventSet, Msr, Signature, Vendor, low_bits, msr, set_bits};
 
 /// The general or the fixed counters.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -88,7 +32,7 @@ pub struct AmdFeatures {
     pub lbr_depth: u8,
 }
 
-/// Model-specific branch records. Their format is in [`PerfCapabilities`].
+/// A model-specific LBR. Its format is in [`PerfCapabilities`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct LegacyLbr {
     pub depth: u8,
@@ -129,7 +73,7 @@ pub struct Pmu {
     pub capabilities: Option<PerfCapabilities>,
     /// DS and DTES64, which PEBS needs.
     pub debug_store: bool,
-    /// RTM or HLE, which bring two bits of the event select.
+    /// RTM or HLE, which bring two bits of the event selector.
     pub tsx: bool,
     pub lbr: Option<Lbr>,
     pub amd: AmdFeatures,
@@ -238,7 +182,7 @@ impl Pmu {
         }
     }
 
-    /// The event select of general counter `index`.
+    /// The event selector of general counter `index`.
     pub fn select_msr(&self, index: u8) -> Msr {
         match self.vendor {
             Vendor::Amd if self.amd.core_extension => msr::AMD_CTL.at(index),

@@ -1,6 +1,6 @@
 //! The core PMU's registers (Intel SDM vol. 3B, "Performance Monitoring"; AMD APM vol. 2, 13.2).
 
-use crate::{Counter, Encoding};
+use crate::Counter;
 
 register! {
     /// IA32_PERFEVTSELx. Bits 31:0 mean the same in AMD's PerfEvtSel, except 19 and 21.
@@ -28,13 +28,6 @@ register! {
     }
 }
 
-impl EventSelect {
-    /// An enabled select that counts `encoding` in every ring, on either vendor.
-    pub fn counting(encoding: Encoding) -> Self {
-        Self::from_bits(encoding.bits()).with_enable(true).with_os(true).with_user(true)
-    }
-}
-
 register! {
     /// AMD's core PerfEvtSel.
     AmdEventSelect(u64) {
@@ -49,7 +42,7 @@ register! {
         enable: bool = 1,
         invert: bool = 1,
         counter_mask: u8 = 8,
-        event_high: u8 = 4,
+        event_high: u8 = 4 in event,
         __: u8 = 4,
         guest_only: bool = 1,
         host_only: bool = 1,
@@ -205,5 +198,46 @@ impl From<Counter> for RdpmcSelector {
     fn from(counter: Counter) -> Self {
         let kind = if counter.is_fixed() { Self::FIXED } else { Self::GENERAL };
         Self::new().with_kind(kind).with_index(counter.index().into())
+    }
+}
+
+register! {
+    /// MSR_LBR_SELECT. All but the last of these bits suppress LBR entries.
+    LbrSelect(u64) {
+        not_os: bool = 1,
+        not_user: bool = 1,
+        /// A bit for each [`BranchClass`](crate::lbr::BranchClass).
+        not_classes: u8 = 7,
+        call_stack: bool = 1,
+        __: u64 = 54,
+    }
+}
+
+register! {
+    /// IA32_LBR_CTL.
+    LbrControl(u64) {
+        enable: bool = 1,
+        os: bool = 1,
+        user: bool = 1,
+        call_stack: bool = 1,
+        __: u16 = 12,
+        /// A bit for each [`BranchClass`](crate::lbr::BranchClass).
+        classes: u8 = 7,
+        __: u64 = 41,
+    }
+}
+
+register! {
+    /// An LBR entry's third register. The legacy formats have no branch type, event counts or valid bit.
+    LbrInfo(u64) {
+        cycles: u16 = 16,
+        __: u16 = 16,
+        event_counts: u8 = 8,
+        __: u16 = 16,
+        branch_type: u8 = 4,
+        cycles_valid: bool = 1,
+        aborted: bool = 1,
+        in_transaction: bool = 1,
+        mispredicted: bool = 1,
     }
 }

@@ -1,15 +1,14 @@
-//! AMD's counters outside the core. Their event selects changed between generations (AMD's Processor Programming
+//! AMD's counters outside the core. Their event selectors changed between generations (AMD's Processor Programming
 //! References; `arch/x86/events/amd/uncore.c` in Linux).
 
-use std::fmt;
-
 use serde::Serialize;
+use strum::{Display, EnumIter, EnumString, VariantNames};
 
 use crate::registers::{AmdEventSelect, EventSelect};
 use crate::{Layout, Pmu};
 
 register! {
-    /// The L3 event select of families 17h and 18h.
+    /// The L3 event selector of families 17h and 18h.
     L3SelectFamily17(u64) {
         event: u8 = 8,
         umask: u8 = 8,
@@ -23,7 +22,7 @@ register! {
 }
 
 register! {
-    /// The L3 event select from family 19h.
+    /// The L3 event selector from family 19h.
     L3SelectFamily19(u64) {
         event: u8 = 8,
         umask: u8 = 8,
@@ -42,37 +41,37 @@ register! {
 }
 
 register! {
-    /// The data fabric's event select without PerfMonV2.
+    /// The data fabric's event selector without PerfMonV2.
     FabricSelectNarrow(u64) {
         event: u8 = 8,
         umask: u8 = 8,
         __: u8 = 6,
         enable: bool = 1,
         __: u16 = 9,
-        event_high: u8 = 4,
+        event_high: u8 = 4 in event,
         __: u32 = 23,
-        event_top: u8 = 2,
+        event_top: u8 = 2 in event,
         __: u8 = 3,
     }
 }
 
 register! {
-    /// The data fabric's event select with PerfMonV2.
+    /// The data fabric's event selector with PerfMonV2.
     FabricSelectWide(u64) {
         event: u8 = 8,
         umask: u8 = 8,
         __: u8 = 6,
         enable: bool = 1,
         __: u8 = 1,
-        umask_high: u8 = 4,
+        umask_high: u8 = 4 in umask,
         __: u8 = 4,
-        event_high: u8 = 6,
+        event_high: u8 = 6 in event,
         __: u32 = 26,
     }
 }
 
 register! {
-    /// A memory controller's event select.
+    /// A memory controller's event selector.
     MemoryControllerSelect(u64) {
         event: u8 = 8,
         read_write_mask: u8 = 2,
@@ -83,8 +82,11 @@ register! {
 }
 
 /// A part of the CPU that has counters of its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Display, EnumString, EnumIter, VariantNames,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Unit {
     Core,
     L3,
@@ -92,27 +94,8 @@ pub enum Unit {
     MemoryController,
 }
 
-impl Unit {
-    pub const ALL: [Self; 4] = [Self::Core, Self::L3, Self::DataFabric, Self::MemoryController];
-
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Core => "core",
-            Self::L3 => "l3",
-            Self::DataFabric => "data-fabric",
-            Self::MemoryController => "memory-controller",
-        }
-    }
-}
-
-impl fmt::Display for Unit {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
 impl Pmu {
-    /// The layout of `unit`'s event selects in this CPU's generation, whether or not it enumerates such counters.
+    /// The layout of `unit`'s event selectors in this CPU's generation, whether or not it enumerates such counters.
     ///
     /// The data fabric's follows PerfMonV2 and not the family: it changed inside family 19h, between Zen 3 and 4.
     pub fn select_layout(&self, unit: Unit) -> Option<Layout> {

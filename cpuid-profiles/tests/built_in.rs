@@ -60,7 +60,7 @@ fn withheld_names_what_a_version_2_hypervisor_leaves_out() {
         "CPUID leaf 0x23",
         "the second unit mask",
         "the equal flag",
-        "architectural branch records",
+        "architectural LBR",
     ];
     assert_eq!(asked.withheld(&asked.within(&offer)), wanted);
     assert!(asked.withheld(&asked).is_empty());

@@ -6,6 +6,12 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rstest::rstest;
 
+fn parse(text: &str, pmu: &Pmu) -> pmucheck_profiles::Result<EventFile> {
+    let file = tempfile::NamedTempFile::new()?;
+    std::fs::write(&file, text)?;
+    EventFile::load(&file, pmu)
+}
+
 fn pmu(name: &str) -> Pmu {
     Profile::load(name).unwrap().x86().unwrap().clone()
 }
@@ -15,7 +21,7 @@ fn file(pmu: &Pmu, fields: &str) -> EventFile {
     let pairs = fields.split("; ").map(|field| field.split_once('=').unwrap());
     let fields: String = pairs.map(|(name, value)| format!(r#", "{name}": "{value}""#)).collect();
     let others = r#"{"EventName": "other", "EventCode": "0xc0"}, {"MetricName": "ipc", "MetricExpr": "a / b"}"#;
-    EventFile::parse(&format!(r#"[{{"EventName": "x"{fields}}}, {others}]"#), pmu).unwrap()
+    parse(&format!(r#"[{{"EventName": "x"{fields}}}, {others}]"#), pmu).unwrap()
 }
 
 fn event(profile: &str, fields: &str) -> FileEvent {
@@ -91,8 +97,9 @@ fn precise_retire_is_bit_43_and_no_part_of_an_event() {
 #[case("EventCode=0xB7; UMask=0x01,0x02; MSRIndex=0x1a7; MSRValue=0x10", &[(0x2b7, 0x1a7)])]
 #[case("EventCode=0xB7; UMask=0x1; MSRIndex=0x1a6,0x1a7; MSRValue=0x10", &[(0x1b7, 0x1a6)])]
 fn lists_pair_with_their_msrs(#[case] fields: &str, #[case] wanted: &[(u64, u32)]) {
-    let settings = event("knights-landing", fields).settings;
-    let found: Vec<_> = settings.iter().map(|setting| (setting.select, setting.second_msr.unwrap().0.0)).collect();
+    let programmings = event("knights-landing", fields).programmings;
+    let found: Vec<_> =
+        programmings.iter().map(|programming| (programming.select, programming.second_msr.unwrap().0.0)).collect();
     assert_eq!(found, wanted);
 }
 
@@ -111,7 +118,7 @@ fn allowed_counters(#[case] profile: &str, #[case] fields: &str, #[case] counter
 #[test]
 fn nehalem_numbers_its_fixed_counters_from_one() {
     let text = r#"{"Header": {}, "Events": [{"EventName": "INST_RETIRED.ANY", "EventCode": "0x0", "Counter": "Fixed counter 1"}]}"#;
-    assert_eq!(EventFile::parse(text, &pmu("nehalem")).unwrap().events[0].fixed_counter(), Some(Counter::Fixed(0)));
+    assert_eq!(parse(text, &pmu("nehalem")).unwrap().events[0].fixed_counter(), Some(Counter::Fixed(0)));
 }
 
 #[test]
@@ -127,8 +134,8 @@ fn needs_are_named_and_checked_against_the_pmu() {
 fn a_name_with_two_encodings_is_refused() {
     let twice =
         |code| format!(r#"[{{"EventName": "a", "EventCode": "1"}}, {{"EventName": "A", "EventCode": "{code}"}}]"#);
-    assert_eq!(EventFile::parse(&twice(1), &pmu("zen4")).unwrap().events.len(), 1);
-    assert!(EventFile::parse(&twice(2), &pmu("zen4")).unwrap().find("a").is_err());
+    assert_eq!(parse(&twice(1), &pmu("zen4")).unwrap().events.len(), 1);
+    assert!(parse(&twice(2), &pmu("zen4")).unwrap().find("a").is_err());
 }
 
 #[rstest]
@@ -138,7 +145,7 @@ fn a_name_with_two_encodings_is_refused() {
 #[case("haswell", r#"{"Metrics": []}"#, "no events")]
 #[case("haswell", r#"[{"EventName": "#, "line 1")]
 fn refuses_a_whole_file(#[case] profile: &str, #[case] text: &str, #[case] reason: &str) {
-    let error = EventFile::parse(text, &pmu(profile)).unwrap_err().to_string();
+    let error = parse(text, &pmu(profile)).unwrap_err().to_string();
     assert!(error.contains(reason), "{error}");
 }
 

@@ -36,7 +36,7 @@ fn read(text: &str) -> Pmu {
 #[case::repeated("version = 3", "line 9: duplicate key")]
 #[case::forgotten_width("fixed_counters = 3", "line 4: `fixed_width` is missing")]
 #[case::register_field("[capabilities]\nlbr_format = 64", "line 10: `lbr_format` must be a number from 0 to 63")]
-#[case::both_records("[legacy_lbr]\n[architectural_lbr]", "line 9: a CPU has legacy or architectural")]
+#[case::both_lbrs("[legacy_lbr]\n[architectural_lbr]", "line 9: a CPU has legacy or architectural")]
 #[case::hidden_bit("[uninterpreted]\n\"0xa\" = [1, 0, 0, 0]", "line 10: this sets a bit that has a key")]
 fn a_mistake_is_shown_with_its_line(#[case] addition: &str, #[case] message: &str) {
     let error = Profile::from_toml("mine", &format!("{INTEL}{addition}\n")).unwrap_err().to_string();

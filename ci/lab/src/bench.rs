@@ -8,9 +8,9 @@ use pmucheck_profiles::{Event, Pmu};
 use serde::Deserialize;
 
 use crate::job::PMUCHECK;
-use crate::plan::{Plan, Task};
+use crate::plan::{Plan, Program, Task};
 use crate::selftests::COUNTERS_TEST;
-use crate::session::Outcome;
+use crate::session::TaskResult;
 
 const TIERS: [&str; 3] = ["selftest", "default", "quick"];
 
@@ -19,27 +19,31 @@ pub const TASKS: usize = 1 + TIERS.len();
 
 pub fn add(plan: &mut Plan, selftests: &Path) -> Result<()> {
     let peer = plan.bring(&selftests.join(COUNTERS_TEST))?;
-    plan.add(peer, &[]).quiet = true;
+    plan.add(Program::Selftest, peer, &[]).quiet = true;
     for tier in TIERS {
         let report = format!("/tmp/{tier}.json");
-        let task = plan.add(PMUCHECK, &["run", "--tier", tier, "--jobs", "1", "--format", "json", "--output", &report]);
+        let task = plan.add(
+            Program::Pmucheck,
+            PMUCHECK,
+            &["run", "--tier", tier, "--jobs", "1", "--format", "json", "--output", &report],
+        );
         (task.step.output, task.title, task.quiet) = (Some(report.into()), format!("pmucheck, {tier} tier"), true);
     }
     Ok(())
 }
 
-pub fn table(tasks: &[Task], outcomes: &[Outcome], cpu: &Pmu) -> Result<String> {
+pub fn table(tasks: &[Task], results: &[TaskResult], cpu: &Pmu) -> Result<String> {
     let mut table =
         format!("{:24}{:>15}{:>8}{:>10}{:>10}{:>8}\n", "", "guest seconds", "vCPUs", "exits", "checks", "speed");
-    for (index, (task, outcome)) in tasks.iter().zip(outcomes).enumerate() {
-        let checks = if index == 0 {
+    for (task, result) in tasks.iter().zip(results) {
+        let checks = if task.program == Program::Selftest {
             peer_checks(cpu)
         } else {
-            checks(&outcome.output).with_context(|| format!("{} wrote no report", task.title))?
+            checks(&result.output).with_context(|| format!("{} wrote no report", task.title))?
         };
-        let Outcome { seconds, activity, .. } = outcome;
-        let (vcpus, exits, speed) = (activity.launches, activity.exits, outcomes[0].seconds / seconds);
-        let note = if outcome.code == Some(0) { "" } else { "  did not pass" };
+        let TaskResult { seconds, activity, .. } = result;
+        let (vcpus, exits, speed) = (activity.launches, activity.exits, results[0].seconds / seconds);
+        let note = if result.code == Some(0) { "" } else { "  did not pass" };
         writeln!(table, "{:24}{seconds:15.3}{vcpus:8}{exits:10}{checks:10}{speed:7.2}x{note}", task.title)?;
     }
     Ok(table + "\nThe checks of pmu_counters_test are worked out from its loop bounds. All else is measured.\n")
@@ -61,7 +65,7 @@ fn peer_checks(cpu: &Pmu) -> u64 {
             checks += 15 * 9 * 2 * (asserted + 2 * u64::from(Event::COUNT) + has_fixed * fixed * 3);
         }
         for count in (0..=general).map(|count| if version > 0 { count } else { 0 }) {
-            // The global control's first value, and the two absent counters that read as zero.
+            // PERF_GLOBAL_CTRL's first value, and the two absent counters that read as zero.
             let extras = has_fixed + if full_width { 0 } else { 2u64.saturating_sub(count) };
             checks += count * PRESENT + (8 - count) * ABSENT + extras;
         }
@@ -93,14 +97,14 @@ mod tests {
     #[test]
     fn a_row_has_its_reports_checks_and_its_speed_against_the_peer() {
         let mut plan = Plan::new("/".into());
-        plan.add("peer", &[]);
-        plan.add("ours", &[]);
+        plan.add(Program::Selftest, "peer", &[]);
+        plan.add(Program::Pmucheck, "ours", &[]);
         let report = br#"{"results": [{"id": "a", "checks": 3}, {"id": "b", "checks": 4}]}"#;
-        let outcomes = [
-            Outcome { code: Some(0), seconds: 6.0, ..Outcome::default() },
-            Outcome { code: Some(1), seconds: 1.5, output: report.into(), ..Outcome::default() },
+        let results = [
+            TaskResult { code: Some(0), seconds: 6.0, ..TaskResult::default() },
+            TaskResult { code: Some(1), seconds: 1.5, output: report.into(), ..TaskResult::default() },
         ];
-        let table = table(&plan.tasks, &outcomes, Profile::load("all-events").unwrap().x86().unwrap()).unwrap();
+        let table = table(&plan.tasks, &results, Profile::load("all-events").unwrap().x86().unwrap()).unwrap();
         let row: Vec<_> = table.lines().nth(2).unwrap().split_whitespace().collect();
         assert_eq!(row.join(" "), "ours 1.500 0 0 7 4.00x did not pass");
     }

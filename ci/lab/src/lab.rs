@@ -10,7 +10,7 @@ use pmucheck::output;
 use pmucheck_profiles::{Errata, Pmu, Profile};
 
 use crate::archive::{Archive, LIBRARIES};
-use crate::bochs::Recipe;
+use crate::bochs::Build;
 use crate::boot::{self, Boot};
 use crate::cache::{self, Cache};
 use crate::debian::Debian;
@@ -19,9 +19,9 @@ use crate::job::{JOB_FILE, Job, PERF_CHECK, PMUCHECK};
 use crate::kernel::{self, Kernel, Source};
 use crate::machine::{Machine, Specification};
 use crate::options::Options;
-use crate::plan::{PROGRAMS, Plan, Task};
+use crate::plan::{PROGRAMS, Plan, Program, Task};
 use crate::samples::Symbols;
-use crate::session::{self, Outcome, Session};
+use crate::session::{self, Session, TaskResult};
 use crate::{bench, selftests, tool};
 
 /// This binary, even if a new build has taken its name.
@@ -77,8 +77,8 @@ impl<'a> Lab<'a> {
         let options = self.options;
         let cache = Cache::open(options.cache.as_deref())?;
         let debian = Debian::new(&cache, options.mirror.as_deref());
-        let recipe = Recipe { source: options.bochs_source.as_deref(), multiprocessor: options.cpus > 1 };
-        let mut tools = recipe.tools(&cache);
+        let bochs = Build { source: options.bochs_source.as_deref(), multiprocessor: options.cpus > 1 };
+        let mut tools = bochs.tools(&cache);
         if self.image.is_none() {
             tools.extend(self.kernel.tools(&cache).into_iter().chain(["ldd"]));
         }
@@ -88,7 +88,7 @@ impl<'a> Lab<'a> {
         tool::require(&tools)?;
 
         let mut specification = Specification {
-            bochs: recipe.library(&cache, &debian)?,
+            bochs: bochs.library(&cache, &debian)?,
             pmu: self.pmu.clone(),
             cpus: options.cpus,
             memory_mib: options.memory,
@@ -121,23 +121,23 @@ impl<'a> Lab<'a> {
         }
         if options.bench {
             let first = tasks.len() - bench::TASKS;
-            output::write(None, bench::table(&tasks[first..], &session.outcomes[first..], &self.pmu)?)?;
+            output::write(None, bench::table(&tasks[first..], &session.results[first..], &self.pmu)?)?;
         }
         Ok(tasks
             .iter()
-            .zip(&session.outcomes)
-            .map(|(task, outcome)| exit(task, outcome))
+            .zip(&session.results)
+            .map(|(task, result)| exit(task, result))
             .max()
             .unwrap_or(Exit::NothingChecked))
     }
 
     fn add_own_tasks(&mut self, cache: &Cache, debian: &Debian) -> Result<()> {
         if self.options.perf_check {
-            self.plan.add(PERF_CHECK, &[]);
+            self.plan.add(Program::Other, PERF_CHECK, &[]);
         }
         for test in selftests::TESTS.iter().filter(|_| self.options.selftests) {
             let test = self.plan.bring(&selftests::folder(cache, debian)?.join(test))?;
-            self.plan.add(test, &[]).quiet = true;
+            self.plan.add(Program::Selftest, test, &[]).quiet = true;
         }
         if self.options.bench {
             bench::add(&mut self.plan, &selftests::folder(cache, debian)?)?;
@@ -209,23 +209,22 @@ impl<'a> Lab<'a> {
 
 fn print_samples(tasks: &[Task], session: &Session) -> Result<()> {
     let symbols = Symbols::new(&session.kernel_symbols, &fs::read(own_binary())?)?;
-    for (task, Outcome { activity, .. }) in tasks.iter().zip(&session.outcomes) {
-        let table = symbols.table(&activity.samples, task.step.program == PMUCHECK);
+    for (task, TaskResult { activity, .. }) in tasks.iter().zip(&session.results) {
+        let table = symbols.table(&activity.samples, task.program == Program::Pmucheck);
         output::note(format_args!("lab: {} samples: {}\n{table}", activity.samples.values().sum::<u64>(), task.title));
     }
     Ok(())
 }
 
 /// What a task's exit code means. Linux's selftests share pmucheck's 0 and 4.
-fn exit(task: &Task, outcome: &Outcome) -> Exit {
+fn exit(task: &Task, result: &TaskResult) -> Exit {
     let known = [Exit::Pass, Exit::NothingChecked, Exit::Failure, Exit::Usage];
-    let is_pmucheck = task.step.program == PMUCHECK;
-    let exit = match known.into_iter().find(|exit| Some(exit.number(false)) == outcome.code) {
+    let exit = match known.into_iter().find(|exit| Some(exit.number(false)) == result.code) {
         Some(exit) => exit,
-        None if is_pmucheck || outcome.code.is_none() => Exit::Error,
+        None if task.program == Program::Pmucheck || result.code.is_none() => Exit::Error,
         None => Exit::Failure,
     };
-    if selftests::TESTS.contains(&task.title.as_str()) {
+    if task.program == Program::Selftest {
         let verdict = match exit {
             Exit::Pass => "passed",
             Exit::NothingChecked => "skipped",
@@ -242,12 +241,13 @@ mod tests {
 
     #[test]
     fn only_a_verdict_blames_the_kernel() {
-        let exit_of =
-            |program, code| exit(Plan::new("/".into()).add(program, &[]), &Outcome { code, ..Outcome::default() });
-        assert_eq!(exit_of(PMUCHECK, Some(1)), Exit::Failure);
-        assert_eq!(exit_of("/a/test", Some(254)), Exit::Failure);
+        let exit_of = |program, code| {
+            exit(Plan::new("/".into()).add(program, "test", &[]), &TaskResult { code, ..TaskResult::default() })
+        };
+        assert_eq!(exit_of(Program::Pmucheck, Some(1)), Exit::Failure);
+        assert_eq!(exit_of(Program::Other, Some(254)), Exit::Failure);
         for code in [Some(101), Some(125), None] {
-            assert_eq!(exit_of(PMUCHECK, code), Exit::Error);
+            assert_eq!(exit_of(Program::Pmucheck, code), Exit::Error);
         }
     }
 }

@@ -16,7 +16,16 @@ pub const PROGRAMS: &str = "/lab/bin";
 /// The host's files that the lab's own /dev and /proc would hide.
 const STREAMS: [&str; 4] = ["/dev/stdin", "/dev/fd", "/dev/shm", "/proc/self/fd"];
 
+/// Whose program a task runs, which decides what its exit code means.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Program {
+    Pmucheck,
+    Selftest,
+    Other,
+}
+
 pub struct Task {
+    pub program: Program,
     pub step: Step,
     /// The command as it was asked for.
     pub title: String,
@@ -41,15 +50,12 @@ impl Plan {
     }
 
     /// Adds a program that is inside already.
-    pub fn add(&mut self, program: impl AsRef<Path>, arguments: &[&str]) -> &mut Task {
-        let name = program.as_ref().file_name().unwrap_or_default().to_string_lossy();
+    pub fn add(&mut self, program: Program, path: impl AsRef<Path>, arguments: &[&str]) -> &mut Task {
+        let name = path.as_ref().file_name().unwrap_or_default().to_string_lossy();
         let title = [&[&*name], arguments].concat().join(" ");
-        let step = Step {
-            program: program.as_ref().into(),
-            arguments: arguments.iter().map(Into::into).collect(),
-            output: None,
-        };
-        self.tasks.push_mut(Task { step, title, destination: None, quiet: false })
+        let step =
+            Step { program: path.as_ref().into(), arguments: arguments.iter().map(Into::into).collect(), output: None };
+        self.tasks.push_mut(Task { program, step, title, destination: None, quiet: false })
     }
 
     /// Adds the commands that follow `--` on the lab's command line.
@@ -59,9 +65,9 @@ impl Plan {
                 [exec, rest @ ..] if exec == "--exec" => {
                     let (program, arguments) = rest.split_first().context("--exec needs a program")?;
                     let program = self.bring(Path::new(program))?;
-                    self.add_command(&program, arguments)?;
+                    self.add_command(Program::Other, &program, arguments)?;
                 }
-                _ => self.add_command(Path::new(PMUCHECK), command)?,
+                _ => self.add_command(Program::Pmucheck, Path::new(PMUCHECK), command)?,
             }
         }
         Ok(())
@@ -80,7 +86,7 @@ impl Plan {
         Ok(path)
     }
 
-    fn add_command(&mut self, program: &Path, given: &[OsString]) -> Result<()> {
+    fn add_command(&mut self, program: Program, path: &Path, given: &[OsString]) -> Result<()> {
         let words: Vec<_> = given.iter().map(|argument| argument.to_string_lossy()).collect();
         let (mut arguments, mut output) = (Vec::new(), None);
         for (index, argument) in given.iter().enumerate() {
@@ -110,7 +116,7 @@ impl Plan {
             }
             arguments.push([OsStr::new(prefix), &inside].join(OsStr::new("")));
         }
-        let task = self.add(program, &words.iter().map(|word| &**word).collect::<Vec<_>>());
+        let task = self.add(program, path, &words.iter().map(|word| &**word).collect::<Vec<_>>());
         task.step.arguments = arguments;
         (task.step.output, task.destination) = output.unzip();
         Ok(())
@@ -159,8 +165,8 @@ mod tests {
         );
         assert_eq!([&run.destination, &list.destination], [&Some(folder.path().join("old.json")), &None]);
         let archive = String::from_utf8(plan.files.pack().unwrap()).unwrap();
-        let held = ["<cpu.toml>", "<base.txt>", "<old.json>", "<events/big>"].map(|bytes| archive.contains(bytes));
-        assert_eq!(held, [true, true, true, false]);
+        let is_inside = ["<cpu.toml>", "<base.txt>", "<old.json>", "<events/big>"].map(|bytes| archive.contains(bytes));
+        assert_eq!(is_inside, [true, true, true, false]);
     }
 
     #[test]

@@ -18,7 +18,7 @@ const CONSOLE_TAIL: usize = 60;
 
 /// How a task went.
 #[derive(Default)]
-pub struct Outcome {
+pub struct TaskResult {
     /// Missing if a signal ended it.
     pub code: Option<u8>,
     pub seconds: f64,
@@ -29,7 +29,7 @@ pub struct Outcome {
 
 #[derive(Default)]
 pub struct Session {
-    pub outcomes: Vec<Outcome>,
+    pub results: Vec<TaskResult>,
 
     pub kernel_symbols: String,
     console: Vec<u8>,
@@ -47,9 +47,9 @@ impl Session {
     }
 
     fn listen(&mut self, machine: &Machine, tasks: &[Task], options: &Options) -> Result<()> {
-        let (mut activity, mut held_back) = (Activity::default(), Vec::new());
+        let (mut activity, mut buffered) = (Activity::default(), Vec::new());
         loop {
-            let running = tasks.get(self.outcomes.len());
+            let running = tasks.get(self.results.len());
             match machine.next(Duration::from_secs(options.time_limit))? {
                 Message::Console(line) if options.console => to_stderr(&line),
                 Message::Console(line) => self.console.extend(line),
@@ -57,26 +57,26 @@ impl Session {
                 Message::Halted(address) => bail!("the kernel halted for good at {address:#x}"),
                 Message::Activity(latest) => activity = latest,
                 Message::Received(Stream::Stdout | Stream::Stderr, bytes) if running.is_some_and(|task| task.quiet) => {
-                    held_back.extend(bytes);
+                    buffered.extend(bytes);
                 }
                 Message::Received(Stream::Stdout, bytes) => output::write(None, bytes)?,
                 Message::Received(Stream::Stderr, bytes) => to_stderr(&bytes),
                 Message::Received(Stream::Symbols, bytes) => self.kernel_symbols = String::from_utf8(bytes)?,
                 Message::Received(Stream::Output, bytes) => {
-                    let (task, outcome) =
-                        tasks.iter().zip(&mut self.outcomes).next_back().context("an output of no task")?;
+                    let (task, result) =
+                        tasks.iter().zip(&mut self.results).next_back().context("an output of no task")?;
                     match &task.destination {
                         Some(path) => output::write(Some(path), bytes)?,
-                        None => outcome.output = bytes,
+                        None => result.output = bytes,
                     }
                 }
                 Message::Received(Stream::Events, bytes) => match serde_json::from_slice(&bytes)? {
                     Event::StepStarts => {}
                     Event::StepEnds { code, seconds } => {
                         let task = running.context("the end of no task")?;
-                        let (activity, held_back) = (std::mem::take(&mut activity), std::mem::take(&mut held_back));
+                        let (activity, buffered) = (std::mem::take(&mut activity), std::mem::take(&mut buffered));
                         if code != Some(0) {
-                            to_stderr(&held_back);
+                            to_stderr(&buffered);
                         }
                         if options.times {
                             output::note(format_args!(
@@ -84,7 +84,7 @@ impl Session {
                                 activity.exits, task.title
                             ));
                         }
-                        self.outcomes.push(Outcome { code, seconds, activity, output: Vec::new() });
+                        self.results.push(TaskResult { code, seconds, activity, output: Vec::new() });
                     }
                 },
                 Message::Received(Stream::End, reason) if reason.is_empty() => return Ok(()),

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::Format;
+use super::format::Format;
 use crate::cpuid::{self, EAX, InRange, LeafId, Registers};
+use crate::profile::BUILT_IN;
 use crate::profile::x86::raw_leaves;
 use crate::registers::PerfCapabilities;
 use crate::{AnyPmu, Lbr, Pmu, Profile, Result, Vendor};
 
-/// IA32_PERF_CAPABILITIES has this LBR format where the records are architectural.
+/// IA32_PERF_CAPABILITIES has this LBR format where LBR is architectural.
 const ARCHITECTURAL_LBR_FORMAT: u8 = 0x3f;
 
 #[derive(Default)]
@@ -101,8 +102,8 @@ impl Cpu {
 /// A value for IA32_PERF_CAPABILITIES, and what it rests on.
 fn likely_capabilities(pmu: &Pmu, is_guest: bool) -> (PerfCapabilities, String) {
     let model = |pmu: &Pmu| (pmu.vendor, pmu.signature.family(), pmu.signature.model());
-    let sibling = Profile::built_in_names().find_map(|name| {
-        let profile = Profile::load(name).ok()?;
+    let sibling = BUILT_IN.iter().find_map(|(name, text)| {
+        let profile = Profile::from_toml(name, text).ok()?;
         Some((name, profile.x86().ok().filter(|known| model(known) == model(pmu))?.capabilities?))
     });
     match sibling {
@@ -113,7 +114,7 @@ fn likely_capabilities(pmu: &Pmu, is_guest: bool) -> (PerfCapabilities, String) 
             let lbr_format = if matches!(pmu.lbr, Some(Lbr::Architectural(_))) { ARCHITECTURAL_LBR_FORMAT } else { 0 };
             let capabilities = PerfCapabilities::new().with_full_width_writes(full_width).with_lbr_format(lbr_format);
             let writes = if full_width { "full-width writes are assumed" } else { "full-width writes are left out" };
-            (capabilities, format!("{writes}, and PEBS and legacy branch records are not described"))
+            (capabilities, format!("{writes}, and PEBS and legacy LBR are not described"))
         }
     }
 }

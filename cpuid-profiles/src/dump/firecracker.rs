@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::Record;
+use super::format::Item;
 use crate::{Error, Result, msr};
 
 #[derive(Deserialize)]
@@ -62,8 +62,8 @@ fn number<T: TryFrom<u64>>(text: &str) -> Result<T> {
         .ok_or_else(|| Error(format!("{text:?} is not a valid number")))
 }
 
-/// The records of a fingerprint, or `None` if the text is not JSON of this kind.
-pub(super) fn records(text: &str) -> Result<Option<Vec<Record>>> {
+/// The items of a fingerprint, or `None` if the text is not JSON of this kind.
+pub(super) fn items(text: &str) -> Result<Option<Vec<Item>>> {
     if text.contains("\"adjustments\"") {
         refuse!("this is a Cloud Hypervisor profile: only a patch on a host's CPUID, not a dump; {USE_A_DUMP}");
     }
@@ -89,12 +89,12 @@ pub(super) fn records(text: &str) -> Result<Option<Vec<Record>>> {
     if leaves.first().is_none_or(|(leaf, ..)| *leaf != 0) {
         return Err(template());
     }
-    let record = |(leaf, subleaf, registers)| Record::Leaf { leaf, subleaf: Some(subleaf), registers };
-    let mut records: Vec<_> = leaves.into_iter().map(record).collect();
+    let item = |(leaf, subleaf, registers)| Item::Leaf { leaf, subleaf: Some(subleaf), registers };
+    let mut items: Vec<_> = leaves.into_iter().map(item).collect();
     for register in &configuration.msr_modifiers {
         if number::<u32>(&register.addr)? == msr::PERF_CAPABILITIES.0 {
-            records.push(Record::Capabilities(number(&register.bitmap)?));
+            items.push(Item::Capabilities(number(&register.bitmap)?));
         }
     }
-    Ok(Some(records))
+    Ok(Some(items))
 }

@@ -2,43 +2,19 @@
 
 mod cpu;
 mod firecracker;
+mod format;
 mod text;
 
 use std::fmt;
 
 use self::cpu::Cpu;
-use crate::cpuid::{self, EAX, Registers};
+use self::format::{Format, Item};
+use crate::cpuid::{self, EAX};
 use crate::registers::PerfCapabilities;
 use crate::{Error, Pmu, Profile, Result};
 
 /// Real CPUs have up to three.
 const MAX_CORE_KINDS: usize = 16;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Format {
-    CpuidRaw,
-    Aida64,
-    Libcpuid,
-    Libvirt,
-    Firecracker,
-}
-
-impl fmt::Display for Format {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::CpuidRaw => "A dump in the form of `cpuid -r`",
-            Self::Aida64 => "An AIDA64 dump",
-            Self::Libcpuid => "A libcpuid dump",
-            Self::Libvirt => "libvirt's CPU data",
-            Self::Firecracker => "A Firecracker fingerprint",
-        })
-    }
-}
-
-enum Record {
-    Leaf { leaf: u32, subleaf: Option<u32>, registers: Registers },
-    Capabilities(u64),
-}
 
 /// The logical CPUs of a dump that have the same kind and the same PMU.
 #[derive(Clone, Debug)]
@@ -76,10 +52,10 @@ struct Reader {
 }
 
 impl Reader {
-    fn take(&mut self, record: Record, format: Option<Format>) -> Result<()> {
-        match record {
-            Record::Capabilities(value) => self.capabilities = self.capabilities.or(Some(value.into())),
-            Record::Leaf { leaf, subleaf, registers } => {
+    fn take(&mut self, item: Item, format: Option<Format>) -> Result<()> {
+        match item {
+            Item::Capabilities(value) => self.capabilities = self.capabilities.or(Some(value.into())),
+            Item::Leaf { leaf, subleaf, registers } => {
                 if leaf == 0 {
                     self.finish_cpu(format)?;
                     self.current = Some(Cpu::default());
@@ -146,15 +122,15 @@ impl Reader {
 impl Dump {
     pub fn parse(text: &str) -> Result<Self> {
         let mut reader = Reader::default();
-        if let Some(records) = firecracker::records(text)? {
-            records.into_iter().try_for_each(|record| reader.take(record, Some(Format::Firecracker)))?;
+        if let Some(items) = firecracker::items(text)? {
+            items.into_iter().try_for_each(|item| reader.take(item, Some(Format::Firecracker)))?;
             return reader.finish(Format::Firecracker);
         }
-        let mut records = text::Records::new(text);
-        while let Some(record) = records.next() {
-            reader.take(record?, records.format)?;
+        let mut items = text::Items::new(text);
+        while let Some(item) = items.next() {
+            reader.take(item?, items.format)?;
         }
-        match records.format {
+        match items.format {
             Some(Format::Libvirt) if text.contains("<cpudata") && !text.contains("</cpudata>") => {
                 refuse!("the dump is truncated: </cpudata> is missing")
             }

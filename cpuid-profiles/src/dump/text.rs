@@ -2,12 +2,12 @@
 //!
 //! They are read as a stream of words, so that indents, quote marks, a log's prefixes and wrapped lines do not matter.
 
-use super::{Format, Record};
+use super::format::{Format, Item};
 use crate::cpuid::Registers;
 use crate::{Error, Result, msr};
 
 #[derive(Clone)]
-pub(super) struct Records<'a> {
+pub(super) struct Items<'a> {
     text: &'a str,
     /// Where the next word is looked for.
     at: usize,
@@ -32,7 +32,7 @@ fn register(word: &str) -> Option<u32> {
     Some(without_0x(word).unwrap_or(word)).filter(|digits| digits.len() == 8).and_then(hex)
 }
 
-impl<'a> Records<'a> {
+impl<'a> Items<'a> {
     pub fn new(text: &'a str) -> Self {
         Self { text, at: 0, format: None }
     }
@@ -110,8 +110,8 @@ impl<'a> Records<'a> {
     }
 }
 
-impl Iterator for Records<'_> {
-    type Item = Result<Record>;
+impl Iterator for Items<'_> {
+    type Item = Result<Item>;
 
     fn next(&mut self) -> Option<Self::Item> {
         loop {
@@ -120,7 +120,7 @@ impl Iterator for Records<'_> {
             if first.eq_ignore_ascii_case("msr")
                 && let Some(value) = self.attempt(Self::capabilities)
             {
-                return Some(Ok(Record::Capabilities(value)));
+                return Some(Ok(Item::Capabilities(value)));
             }
             let Some((format, leaf, subleaf)) = self.attempt(|ahead| ahead.head(first)) else { continue };
             let registers = self.attempt(match format {
@@ -131,7 +131,7 @@ impl Iterator for Records<'_> {
                 Some(registers) => {
                     self.format = Some(format);
                     let tag = |ahead: &mut Self| ahead.keyword("SL").and_then(|()| hex(ahead.word()?));
-                    return Some(Ok(Record::Leaf { leaf, subleaf: subleaf.or_else(|| self.attempt(tag)), registers }));
+                    return Some(Ok(Item::Leaf { leaf, subleaf: subleaf.or_else(|| self.attempt(tag)), registers }));
                 }
                 // Prose above the dump may look like the start of a line, as in "CPUID 000806F8".
                 None if self.format.is_none() => {}

@@ -1,11 +1,11 @@
 //! From one entry of an event file to register values.
 
+use super::event::{FileEvent, Need, Programming};
 use super::json::Entry;
-use super::{FileEvent, Need, Setting};
 use crate::uncore::{L3SelectFamily17, L3SelectFamily19};
 use crate::{Counter, Layout, Msr, Pmu, Result, Unit, low_bits, set_bits};
 
-/// The fields of a file that go into the event select, each with its name in the layouts.
+/// The fields of a file that go into the event selector, each with its name in the layouts.
 const ENCODED: [(&str, &str); 16] = [
     ("EventCode", "event"),
     ("UMask", "umask"),
@@ -62,9 +62,9 @@ const DESCRIPTIVE: [&str; 25] = [
 const FIRST_FIXED_BIT: u64 = 32;
 const OFFCORE_RESPONSE_0: u64 = 0x1a6;
 
-/// Whether a field of an event select tells one event from another, as the enable and ring bits do not.
-pub fn identifies(field: &str) -> bool {
-    ENCODED.iter().any(|(_, name)| Layout::is_part(field, name))
+/// Whether a value in an event selector tells one event from another, as the enable and ring bits do not.
+pub fn identifies(value: &str) -> bool {
+    ENCODED.iter().any(|(_, name)| *name == value)
 }
 
 /// Hexadecimal after `0x`, and otherwise decimal.
@@ -98,12 +98,15 @@ impl Encoder<'_> {
         };
         let Some(layout) = self.pmu.select_layout(unit) else { refuse!("this CPU has no {unit} counters") };
         let has_umask2 = Need::Umask2.is_offered_by(self.pmu);
-        let mut settings = settings(layout, entry, has_umask2)?;
-        let counters = self.counters(entry, settings[0].select)?;
+        let mut programmings = programmings(layout, entry, has_umask2)?;
+        let counters = self.counters(entry, programmings[0].select)?;
         match entry.get("ProgrammingRestriction") {
             None | Some("None" | "MSRIndex-UMask") => {}
             Some("MSRIndex-UMask-Counter") => {
-                settings.iter_mut().zip(set_bits(counters)).for_each(|(setting, bit)| setting.only_on = Some(bit));
+                programmings
+                    .iter_mut()
+                    .zip(set_bits(counters))
+                    .for_each(|(programming, bit)| programming.only_on = Some(bit));
             }
             Some(other) => refuse!("its ProgrammingRestriction {other:?} is unknown"),
         }
@@ -111,16 +114,16 @@ impl Encoder<'_> {
             refuse!("it has no EventCode");
         }
         if unit == Unit::L3 {
-            for setting in &mut settings {
-                setting.select = with_l3_defaults(layout, setting.select)?;
+            for programming in &mut programmings {
+                programming.select = with_l3_defaults(layout, programming.select)?;
             }
         }
         let description = ["BriefDescription", "BriefDescript6ion", "PublicDescription"].map(|field| entry.get(field));
         let description = description.into_iter().flatten().next().unwrap_or_default().replace(char::is_control, " ");
-        Ok(FileEvent { name, description, unit, vendor: self.pmu.vendor, settings, counters })
+        Ok(FileEvent { name, description, unit, vendor: self.pmu.vendor, programmings, counters })
     }
 
-    /// The allowed counters, as their bits in the global control register.
+    /// The allowed counters, as their bits in PERF_GLOBAL_CTRL.
     fn counters(&self, entry: &Entry, select: u64) -> Result<u64> {
         // A core that does not share its counters with a sibling has eight.
         let unshared = entry.get("CounterHTOff").filter(|_| self.pmu.general.count >= 8);
@@ -147,7 +150,7 @@ impl Encoder<'_> {
 /// A field of the file, its name in the layouts, and its comma-separated values.
 type Given<'a> = (&'a str, &'static str, Vec<u64>);
 
-/// The fields that go into the event select. With `has_umask2`, UMask may hold both unit masks, as in Linux's files.
+/// The fields that go into the event selector. With `has_umask2`, UMask may hold both unit masks, as in Linux's files.
 fn encoded_fields<'a>(entry: &'a Entry, has_umask2: bool) -> Result<Vec<Given<'a>>> {
     let mut given: Vec<Given> = Vec::new();
     let mut add = |field, name, values: Vec<u64>| match given.iter().find(|(_, earlier, _)| *earlier == name) {
@@ -174,8 +177,8 @@ fn encoded_fields<'a>(entry: &'a Entry, has_umask2: bool) -> Result<Vec<Given<'a
     Ok(given)
 }
 
-/// One setting for each position in the entry's comma-separated lists.
-fn settings(layout: Layout, entry: &Entry, has_umask2: bool) -> Result<Vec<Setting>> {
+/// One programming for each position in the entry's comma-separated lists.
+fn programmings(layout: Layout, entry: &Entry, has_umask2: bool) -> Result<Vec<Programming>> {
     let given = encoded_fields(entry, has_umask2)?;
     let msrs = numbers("MSRIndex", entry.get("MSRIndex").unwrap_or("0"))?;
     let msr_value = number("MSRValue", entry.get("MSRValue").unwrap_or("0"))?;
@@ -190,12 +193,12 @@ fn settings(layout: Layout, entry: &Entry, has_umask2: bool) -> Result<Vec<Setti
         [msr @ (0x1a6 | 0x1a7)] if longest == 2 => vec![(msr - OFFCORE_RESPONSE_0) as usize],
         _ => (0..longest).collect(),
     };
-    let setting = |position: usize| {
+    let programming = |position: usize| {
         let pick = |values: &[u64]| values[position.min(values.len() - 1)];
         let select =
             given.iter().try_fold(0, |select, (field, name, values)| match layout.place(name, pick(values)) {
                 Some(bits) => Ok(select | bits),
-                None => refuse!("{field} {:#x} does not fit this CPU's event select", pick(values)),
+                None => refuse!("{field} {:#x} does not fit this CPU's event selector", pick(values)),
             })?;
         let second_msr = match u32::try_from(pick(&msrs)) {
             Ok(0) if msr_value != 0 => refuse!("it has an MSRValue and no MSRIndex"),
@@ -203,9 +206,9 @@ fn settings(layout: Layout, entry: &Entry, has_umask2: bool) -> Result<Vec<Setti
             Ok(msr) => Some((Msr(msr), msr_value)),
             Err(_) => refuse!("MSRIndex {:#x} is no MSR", pick(&msrs)),
         };
-        Ok(Setting { select, second_msr, only_on: None })
+        Ok(Programming { select, second_msr, only_on: None })
     };
-    positions.into_iter().map(setting).collect()
+    positions.into_iter().map(programming).collect()
 }
 
 /// Empty L3 masks would count nothing, so files leave them out and rely on Linux to select everything.

@@ -1,48 +1,19 @@
 //! Vendor event files: Intel's perfmon JSON and Linux perf's pmu-events JSON, encoded for one CPU.
 
 mod encode;
+mod event;
 pub(crate) mod json;
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::{fmt, fs};
 
+use indexmap::IndexMap;
+
 use self::encode::Encoder;
+pub use self::event::{FileEvent, Need, Programming};
 use self::json::Entry;
 use crate::input::read_text;
-use crate::registers::EventSelect;
-use crate::{Counter, Error, Layout, MAX_FILE_BYTES, Msr, Pmu, Result, Unit, Vendor, low_bits};
-
-/// One way to program an event.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Setting {
-    /// The event select, without enable or ring bits.
-    pub select: u64,
-    pub second_msr: Option<(Msr, u64)>,
-    /// The general counter that it is tied to, where each counter has a setting of its own.
-    pub only_on: Option<u8>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct FileEvent {
-    pub name: String,
-    pub description: String,
-    pub unit: Unit,
-    vendor: Vendor,
-    /// Never empty. An offcore event has one for each of the MSRs that can hold its filter.
-    pub settings: Vec<Setting>,
-    /// The allowed counters, as their bits in the global control register.
-    counters: u64,
-}
-
-/// What an event needs besides an event select of PMU version 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Need {
-    SecondMsr(Msr, u64),
-    Umask2,
-    EqualFlag,
-    AnyThread,
-}
+use crate::{Counter, Error, Layout, MAX_FILE_BYTES, Pmu, Result, Unit, Vendor, low_bits};
 
 /// An event that could not be encoded for certain.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -63,60 +34,6 @@ impl fmt::Display for RefusedEvent {
     }
 }
 
-impl Need {
-    /// Whether `pmu` enumerates it. CPUID says nothing of second MSRs, so those never are.
-    pub fn is_offered_by(self, pmu: &Pmu) -> bool {
-        match self {
-            Self::SecondMsr(..) => false,
-            Self::Umask2 => pmu.extended.is_some_and(|leaf| leaf.umask2),
-            Self::EqualFlag => pmu.extended.is_some_and(|leaf| leaf.equal_flag),
-            Self::AnyThread => pmu.has_any_thread(),
-        }
-    }
-}
-
-impl fmt::Display for Need {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::SecondMsr(msr, _) => write!(f, "a second MSR ({:#x})", msr.0),
-            Self::Umask2 => f.write_str("the extended unit mask"),
-            Self::EqualFlag => f.write_str("the equal flag"),
-            Self::AnyThread => f.write_str("AnyThread"),
-        }
-    }
-}
-
-impl FileEvent {
-    /// The event select of the first setting. For an event of a fixed counter it is a stand-in that no register takes.
-    pub fn select(&self) -> u64 {
-        self.settings[0].select
-    }
-
-    /// The core counters of `pmu` on which the file allows the first setting.
-    pub fn counters(&self, pmu: &Pmu) -> impl Iterator<Item = Counter> + Clone + use<> {
-        let tied = self.settings[0].only_on.map(|index| Counter::General(index).global_bit());
-        let allowed = if self.unit == Unit::Core { tied.unwrap_or(self.counters) } else { 0 };
-        pmu.counters().filter(move |counter| allowed & counter.global_bit() != 0)
-    }
-
-    /// The fixed counter that this event belongs to, if no general counter can count it.
-    pub fn fixed_counter(&self) -> Option<Counter> {
-        self.counters.trailing_zeros().checked_sub(32).map(|index| Counter::Fixed(index as u8))
-    }
-
-    pub fn needs(&self) -> Vec<Need> {
-        let is_intel_core = self.vendor == Vendor::Intel && self.unit == Unit::Core;
-        let select = EventSelect::from(if is_intel_core { self.select() } else { 0 });
-        let needs = [
-            self.settings[0].second_msr.map(|(msr, value)| Need::SecondMsr(msr, value)),
-            (select.umask2() != 0).then_some(Need::Umask2),
-            select.equal().then_some(Need::EqualFlag),
-            select.any_thread().then_some(Need::AnyThread),
-        ];
-        needs.into_iter().flatten().collect()
-    }
-}
-
 impl EventFile {
     /// The events of a file, or of all the JSON files in one of Linux's folders.
     pub fn load(path: impl AsRef<Path>, pmu: &Pmu) -> Result<Self> {
@@ -129,10 +46,6 @@ impl EventFile {
         Self::from_entries(&entries, pmu).map_err(|error| error.in_file(path))
     }
 
-    pub fn parse(text: &str, pmu: &Pmu) -> Result<Self> {
-        Self::from_entries(&json::entries(text)?, pmu)
-    }
-
     /// The architectural events that `pmu` has.
     pub fn architectural(pmu: &Pmu) -> Self {
         let event = |event: crate::Event| {
@@ -141,7 +54,11 @@ impl EventFile {
                 description: String::new(),
                 unit: Unit::Core,
                 vendor: pmu.vendor,
-                settings: vec![Setting { select: pmu.encoding(event)?.bits(), second_msr: None, only_on: None }],
+                programmings: vec![Programming {
+                    select: pmu.encoding(event)?.bits(),
+                    second_msr: None,
+                    only_on: None,
+                }],
                 counters: low_bits(32) | event.fixed_counter().map_or(0, Counter::global_bit),
             })
         };
@@ -149,15 +66,14 @@ impl EventFile {
     }
 
     fn from_entries(entries: &[Entry], pmu: &Pmu) -> Result<Self> {
-        if let Some(maker) = entries.iter().find_map(maker).filter(|maker| *maker != pmu.vendor.to_string()) {
+        if let Some(maker) = entries.iter().find_map(maker).filter(|maker| *maker != Maker::X86(pmu.vendor)) {
             refuse!("these are {maker} events, and the profile is for an {} CPU", pmu.vendor);
         }
         let instructions = entries.iter().find(|entry| entry.get("EventName") == Some("INST_RETIRED.ANY"));
         let counts_from_one = instructions.and_then(|entry| entry.get("Counter")) == Some("Fixed counter 1");
         let encoder = Encoder { pmu, first_fixed: counts_from_one.into() };
 
-        let mut results: Vec<(String, Result<FileEvent>)> = Vec::new();
-        let mut positions: HashMap<String, usize> = HashMap::new();
+        let mut results: IndexMap<String, (String, Result<FileEvent>)> = IndexMap::new();
         for (index, entry) in entries.iter().enumerate() {
             let (name, result) = match name_of(entry) {
                 Some(name) => (name.clone(), encoder.event(name, entry)),
@@ -165,10 +81,9 @@ impl EventFile {
                 None if entry.get("EventCode").is_none() => continue,
                 None => (format!("entry {}", index + 1), Err(Error("it has no EventName".to_owned()))),
             };
-            let position = *positions.entry(name.to_ascii_lowercase()).or_insert(results.len());
-            match results.get_mut(position) {
-                None => results.push((name, result)),
-                Some((_, earlier)) if programming(earlier) == programming(&result) => {}
+            match results.get_mut(&name.to_ascii_lowercase()) {
+                None => _ = results.insert(name.to_ascii_lowercase(), (name, result)),
+                Some((_, earlier)) if definition(earlier) == definition(&result) => {}
                 Some((_, earlier)) => *earlier = Err(Error("it is defined twice, in different ways".to_owned())),
             }
         }
@@ -176,7 +91,7 @@ impl EventFile {
             refuse!("it holds no events");
         }
         let mut file = Self::default();
-        for (name, result) in results {
+        for (name, result) in results.into_values() {
             match result {
                 Ok(event) => file.events.push(event),
                 Err(Error(reason)) => file.refused.push(RefusedEvent { name, reason }),
@@ -197,12 +112,14 @@ impl EventFile {
     }
 
     /// The events that `value` selects in `unit`, whatever its enable, ring and interrupt bits say.
-    pub fn selected_by(&self, pmu: &Pmu, unit: Unit, value: u64) -> impl Iterator<Item = (&FileEvent, Setting)> {
-        let control = pmu.select_layout(unit).into_iter().flat_map(Layout::fields);
-        let select =
-            control.filter(|field| !encode::identifies(field.name)).fold(value, |rest, field| field.with(rest, 0));
+    pub fn selected_by(&self, pmu: &Pmu, unit: Unit, value: u64) -> impl Iterator<Item = (&FileEvent, Programming)> {
+        let parts = pmu.select_layout(unit).into_iter().flat_map(Layout::parts);
+        let controls = parts.filter(|(_, whole)| !encode::identifies(whole));
+        let select = controls.fold(value, |rest, (field, _)| field.with(rest, 0));
         let events = self.events.iter().filter(move |event| event.unit == unit);
-        events.filter_map(move |event| Some((event, *event.settings.iter().find(|setting| setting.select == select)?)))
+        events.filter_map(move |event| {
+            Some((event, *event.programmings.iter().find(|programming| programming.select == select)?))
+        })
     }
 }
 
@@ -215,8 +132,8 @@ pub(crate) fn unknown_event<'a>(name: &str, names: impl Iterator<Item = &'a str>
     })
 }
 
-fn programming(result: &Result<FileEvent>) -> Option<(Unit, &[Setting], u64)> {
-    result.as_ref().ok().map(|event| (event.unit, &event.settings[..], event.counters))
+fn definition(result: &Result<FileEvent>) -> Option<(Unit, &[Programming], u64)> {
+    result.as_ref().ok().map(|event| (event.unit, &event.programmings[..], event.counters))
 }
 
 /// Linux's files for hybrid CPUs use a name once for each kind of core, which perf then puts in front.
@@ -228,16 +145,24 @@ fn name_of(entry: &Entry) -> Option<String> {
     })
 }
 
+#[derive(PartialEq, strum::Display)]
+enum Maker {
+    #[strum(to_string = "{0}")]
+    X86(Vendor),
+    #[strum(to_string = "POWER")]
+    Power,
+}
+
 /// Whose event this is, where it shows. No file says so, and another vendor's numbers would encode without complaint.
-fn maker(entry: &Entry) -> Option<&'static str> {
+fn maker(entry: &Entry) -> Option<Maker> {
     let name = entry.get("EventName")?;
     let is_amd_block = ["bp_", "de_", "ex_", "ic_", "ls_"].iter().any(|block| name.starts_with(block));
     if entry.get("SampleAfterValue").is_some() {
-        Some("Intel")
+        Some(Maker::X86(Vendor::Intel))
     } else if is_amd_block || entry.get("Unit").is_some_and(|unit| unit.ends_with("PMC")) {
-        Some("AMD")
+        Some(Maker::X86(Vendor::Amd))
     } else {
-        name.starts_with("PM_").then_some("POWER")
+        name.starts_with("PM_").then_some(Maker::Power)
     }
 }
 

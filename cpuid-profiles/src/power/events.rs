@@ -24,7 +24,7 @@ pub struct NamedEvent {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Events(pub(super) Vec<NamedEvent>);
+pub struct Events(pub(crate) Vec<NamedEvent>);
 
 fn spelling(name: &str) -> String {
     let name = name.trim().to_ascii_lowercase().replace('_', "-");

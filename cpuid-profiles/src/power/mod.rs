@@ -3,10 +3,7 @@
 mod code;
 mod encode;
 mod events;
-mod profile;
 mod registers;
-
-use std::fmt;
 
 pub use code::Code;
 pub use encode::{BranchFilter, Exclude, Programming};
@@ -14,21 +11,14 @@ pub use events::{Events, NamedEvent};
 pub use registers::{Freeze, Mmcr0, Mmcr1, Mmcr2, Mmcr3, Mmcra, Pmc, Spr};
 
 /// The version of the Power ISA, which also settles the format of raw event codes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Deserialize, strum::Display)]
 pub enum Isa {
     #[serde(rename = "3.0")]
+    #[strum(to_string = "3.0")]
     V3_0,
     #[serde(rename = "3.1")]
+    #[strum(to_string = "3.1")]
     V3_1,
-}
-
-impl fmt::Display for Isa {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::V3_0 => "3.0",
-            Self::V3_1 => "3.1",
-        })
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -121,6 +121,9 @@ register! {
 }
 
 impl Mmcr2 {
+    /// The six fields that are each a [`Freeze`].
+    const FREEZE_BITS: u64 = u64::MAX << Self::PMC6_FREEZE_OFFSET;
+
     pub fn with_freeze(self, pmc: Pmc, freeze: Freeze) -> Self {
         match pmc.0 {
             1 => self.with_pmc1_freeze(freeze),
@@ -250,13 +253,11 @@ impl Spr {
         let (mut fields, mut stray) = (Vec::new(), value & !layout.defined_bits());
         for field in layout.fields() {
             let bits = field.of(value);
-            match field.name.ends_with("_freeze") {
-                true => {
-                    fields
-                        .extend(Freeze::LAYOUT.values(bits).map(|(state, on)| (format!("{}_{state}", field.name), on)));
-                    stray |= field.with(0, bits & !Freeze::LAYOUT.defined_bits());
-                }
-                false => fields.push((field.name.to_owned(), bits)),
+            if self.layout == Some(Mmcr2::LAYOUT) && field.mask() & Mmcr2::FREEZE_BITS != 0 {
+                fields.extend(Freeze::LAYOUT.values(bits).map(|(state, on)| (format!("{}_{state}", field.name), on)));
+                stray |= field.with(0, bits & !Freeze::LAYOUT.defined_bits());
+            } else {
+                fields.push((field.name.to_owned(), bits));
             }
         }
         fields.into_iter().rev().chain([("reserved".to_owned(), stray)]).filter(|(_, bits)| *bits != 0).collect()

@@ -1,19 +1,20 @@
-//! Profiles: a PMU with a name and a source, built in or read from a user's file.
+//! Profiles: a PMU with a name and a source, and its TOML.
 
-pub(crate) mod keys;
-pub(crate) mod table;
+mod power;
+mod sections;
+mod table;
+mod values;
 pub(crate) mod x86;
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use self::table::Table;
 use crate::cpuid::{LeafId, Registers};
-use crate::input::read_text;
-use crate::{Dump, MAX_FILE_BYTES, Pmu, Result, Vendor, power};
+use crate::power::Pmu as PowerPmu;
+use crate::{Pmu, Result, Vendor};
 
 /// The names and texts of the files in `profiles/`.
-const BUILT_IN: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/built_in.rs"));
+pub(crate) const BUILT_IN: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/built_in.rs"));
 
 const FORMAT: u32 = 1;
 const HEADER: [&str; 5] = ["format", "name", "description", "source", "inferred"];
@@ -23,7 +24,7 @@ const MAX_PROFILE_BYTES: usize = 1 << 20;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum AnyPmu {
     X86(Pmu),
-    Power(power::Pmu),
+    Power(PowerPmu),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,40 +40,6 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// A built-in profile by name, or else the profile or the CPUID dump in a file.
-    pub fn load(name_or_file: impl AsRef<Path>) -> Result<Self> {
-        Self::load_core(name_or_file.as_ref(), None)
-    }
-
-    /// The same, with a kind of core to choose from a dump.
-    pub fn load_core(path: &Path, core: Option<&str>) -> Result<Self> {
-        let spelling = path.to_string_lossy().to_lowercase().replace(['_', ' '], "-");
-        match BUILT_IN.iter().find(|(name, _)| *name == spelling) {
-            Some((name, text)) => Self::from_text(name, text, core).map_err(|error| error.in_file(path)),
-            None if path == "-" || path.exists() => Self::from_file(path, core),
-            None => {
-                let names: Vec<_> = Self::built_in_names().collect();
-                refuse!("{} is neither a file nor a built-in profile ({})", path.display(), names.join(", "))
-            }
-        }
-    }
-
-    /// The profile or the CPUID dump in a file, named after it.
-    pub fn from_file(path: &Path, core: Option<&str>) -> Result<Self> {
-        let name = path.file_stem().unwrap_or_default().to_string_lossy();
-        read_text(path, MAX_FILE_BYTES)
-            .and_then(|text| Self::from_text(&name, &text, core))
-            .map_err(|error| error.in_file(path))
-    }
-
-    fn from_text(name: &str, text: &str, core: Option<&str>) -> Result<Self> {
-        match (text.lines().any(marks_a_profile), core) {
-            (false, _) => Ok(Self { name: name.to_owned(), ..Dump::parse(text)?.profile(core)? }),
-            (true, None) => Self::from_toml(name, text),
-            (true, Some(_)) => refuse!("this is a profile, which has no kinds of core to choose from"),
-        }
-    }
-
     pub fn built_in_names() -> impl Iterator<Item = &'static str> + Clone {
         BUILT_IN.iter().map(|(name, _)| *name)
     }
@@ -94,7 +61,7 @@ impl Profile {
         let (pmu, uninterpreted) = match document.table("power")? {
             Some(section) => {
                 document.allow(&[&HEADER[..], &["power"]].concat())?;
-                (AnyPmu::Power(power::Pmu::read(&section)?), Default::default())
+                (AnyPmu::Power(PowerPmu::read(&section)?), Default::default())
             }
             None => x86::read(&document, &HEADER).map(|(pmu, uninterpreted)| (AnyPmu::X86(pmu), uninterpreted))?,
         };
@@ -129,7 +96,7 @@ impl Profile {
         Ok(pmu)
     }
 
-    pub fn power(&self) -> Result<&power::Pmu> {
+    pub fn power(&self) -> Result<&PowerPmu> {
         let AnyPmu::Power(pmu) = &self.pmu else { refuse!("{} is not a POWER profile", self.name) };
         Ok(pmu)
     }
@@ -152,14 +119,4 @@ impl Profile {
     pub fn raw_leaves(&self) -> BTreeMap<LeafId, Registers> {
         self.x86().map(|pmu| x86::raw_leaves(pmu, &self.uninterpreted)).unwrap_or_default()
     }
-}
-
-/// A profile's comments may quote the dump that it came from, and a mail's headers may say `format=flowed`.
-fn marks_a_profile(line: &str) -> bool {
-    let starts = |text: &str, mark: &str| text.get(..mark.len()).is_some_and(|start| start.eq_ignore_ascii_case(mark));
-    let line = line.trim_start();
-    let is_version = |(_, value): (&str, &str)| value.trim_start().starts_with(|first: char| first.is_ascii_digit());
-    starts(line, "[pmu]")
-        || starts(line, "[power]")
-        || starts(line, "format") && line.split_once('=').is_some_and(is_version)
 }

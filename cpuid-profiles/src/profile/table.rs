@@ -1,11 +1,13 @@
-//! A TOML table whose keys are taken one by one, and whose mistakes are shown with their lines.
+//! A TOML table whose mistakes are shown with their lines.
 
 use std::fmt::Display;
 
+use serde::Serialize;
 use serde::de::{DeserializeOwned, IntoDeserializer};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::values::rows;
 use crate::{Error, Result};
 
 pub struct Table<'a> {
@@ -38,7 +40,8 @@ impl<'a> Table<'a> {
     }
 
     /// Refuses any key but those in `known`.
-    pub fn allow(&self, known: &[&str]) -> Result<()> {
+    pub fn allow(&self, known: &[impl AsRef<str>]) -> Result<()> {
+        let known: Vec<_> = known.iter().map(AsRef::as_ref).collect();
         match self.keys().find(|key| !known.contains(key)) {
             Some(key) => Err(self.mistake(key, format!("unknown key {key:?}; the keys here are {}", known.join(", ")))),
             None => Ok(()),
@@ -51,11 +54,24 @@ impl<'a> Table<'a> {
     }
 
     pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
-        self.get(key)?.ok_or_else(|| self.missing(key))
+        self.get(key)?.ok_or_else(|| self.mistake(key, format!("`{key}` is missing")))
     }
 
-    pub fn missing(&self, key: &str) -> Error {
-        self.mistake(key, format!("`{key}` is missing"))
+    pub fn require_all(&self, keys: &[&str]) -> Result<()> {
+        keys.iter().try_for_each(|key| self.require::<toml::Value>(key).map(drop))
+    }
+
+    /// The whole table as a `T`. It may have the keys of `T` and `others`.
+    pub fn read<T: Default + Serialize + DeserializeOwned>(&self, others: &[&str]) -> Result<T> {
+        let own = rows(&T::default());
+        self.allow(&others.iter().copied().chain(own.iter().map(|(key, _)| key.as_str())).collect::<Vec<_>>())?;
+        let table = Spanned::new(self.offset..self.offset, DeValue::Table(self.entries.clone()));
+        T::deserialize(table.into_deserializer()).map_err(|error| {
+            let start = error.span().unwrap_or_default().start;
+            let entry = self.entries.iter().find(|(_, value)| value.span().contains(&start));
+            let key = entry.map_or("", |(key, _)| key.get_ref());
+            self.mistake(key, error.message().replacen("`{key}`", &format!("`{key}`"), 1))
+        })
     }
 
     pub fn table(&self, key: &str) -> Result<Option<Self>> {

@@ -2,97 +2,105 @@
 
 use std::collections::BTreeMap;
 
-use super::keys::{Key, Kind, Section, sections};
+use serde::Serialize;
+
+use super::sections::{Amd, Architectural, Capabilities, Cpu, Extended, Intel, Legacy};
 use super::table::Table;
-use crate::cpuid::{self, LeafId, Registers};
-use crate::{Event, Pmu, Result, Vendor};
+use super::values::rows;
+use crate::cpuid::{self, ArchLbrLeaf, LeafId, Registers};
+use crate::{AmdFeatures, Lbr, Pmu, Result, Vendor};
 
 /// Bits of the PMU's leaves that no key stands for. They are kept and shown, but never offered to a guest.
 pub type Uninterpreted = BTreeMap<LeafId, Registers>;
 
 const UNINTERPRETED: &str = "uninterpreted";
 
-pub fn read(document: &Table, header: &[&str]) -> Result<(Pmu, Uninterpreted)> {
-    let cpu = document.table("cpu")?;
-    let vendor = cpu.as_ref().map(|cpu| cpu.require::<Vendor>("vendor")).transpose()?;
-    let mut pmu = Pmu { vendor: vendor.unwrap_or_default(), ..Pmu::default() };
+pub struct Section {
+    pub name: &'static str,
+    /// Whether the PMU has the part that this section describes. If not, only the keys of `rows` have a meaning.
+    pub is_present: bool,
+    pub rows: Vec<(String, String)>,
+}
 
-    let names = sections(pmu.vendor).map(|section| section.name);
+/// `pmu` as the sections that a profile of `vendor` may have, in the order in which they are written.
+pub fn sections(pmu: &Pmu, vendor: Vendor) -> Vec<Section> {
+    fn section<T: Default + Serialize>(name: &'static str, values: Option<T>) -> Section {
+        Section { name, is_present: values.is_some(), rows: rows(&values.unwrap_or_default()) }
+    }
+    let cpu = section("cpu", Some(Cpu::of(pmu.signature)));
+    let (legacy, architectural) = match pmu.lbr {
+        Some(Lbr::Legacy(lbr)) => (Some(Legacy::of(lbr)), None),
+        Some(Lbr::Architectural(leaf)) => (None, Some(Architectural::of(&ArchLbrLeaf::new(leaf)))),
+        None => (None, None),
+    };
+    match vendor {
+        Vendor::Amd => vec![cpu, section("pmu", Some(Amd::of(pmu)))],
+        Vendor::Intel => vec![
+            cpu,
+            section("pmu", Some(Intel::of(pmu))),
+            section("extended_leaf", pmu.extended.as_ref().map(Extended::of)),
+            section("capabilities", pmu.capabilities.as_ref().map(Capabilities::of)),
+            section("legacy_lbr", legacy),
+            section("architectural_lbr", architectural),
+        ],
+    }
+}
+
+pub fn read(document: &Table, header: &[&str]) -> Result<(Pmu, Uninterpreted)> {
+    let (mut pmu, cpu) = (Pmu::default(), document.table("cpu")?);
+    if let Some(cpu) = &cpu {
+        (pmu.vendor, pmu.signature) = (cpu.require("vendor")?, cpu.read::<Cpu>(&["vendor"])?.signature());
+    }
+    let names = sections(&pmu, pmu.vendor).into_iter().map(|section| section.name);
     document.allow(&header.iter().copied().chain(names).chain([UNINTERPRETED]).collect::<Vec<_>>())?;
-    if !document.has("pmu") {
-        refuse!("the [pmu] section is missing");
-    }
+    let Some(table) = document.table("pmu")? else { refuse!("the [pmu] section is missing") };
     if document.has("legacy_lbr") && document.has("architectural_lbr") {
-        return Err(document.mistake("legacy_lbr", "a CPU has legacy or architectural branch records, not both"));
+        return Err(document.mistake("legacy_lbr", "a CPU has legacy or architectural LBR, not both"));
     }
-    for section in sections(pmu.vendor) {
-        if let Some(table) = document.table(section.name)? {
-            read_section(section, &table, &mut pmu)?;
-        }
+    pmu = read_counters(&table, pmu)?;
+    if let Some(table) = document.table("extended_leaf")? {
+        pmu.extended = Some(table.read::<Extended>(&[])?.over(Default::default()));
+        table.require_all(&["general_mask", "fixed_mask", "events"])?;
     }
-    if vendor.is_none() && pmu.exists() {
+    if let Some(table) = document.table("capabilities")? {
+        pmu.capabilities = Some(table.read::<Capabilities>(&[])?.over(Default::default()));
+    }
+    if let Some(table) = document.table("legacy_lbr")? {
+        pmu.lbr = Some(Lbr::Legacy(table.read::<Legacy>(&[])?.lbr()));
+        table.require_all(&["depth", "from", "to"])?;
+    }
+    if let Some(table) = document.table("architectural_lbr")? {
+        let ArchLbrLeaf { eax, ebx, ecx } = table.read::<Architectural>(&[])?.over(Default::default());
+        pmu.lbr = Some(Lbr::Architectural([eax.into(), ebx.into(), ecx.into()]));
+        table.require_all(&["depth_mask"])?;
+    }
+    if cpu.is_none() && pmu.exists() {
         refuse!("the [cpu] section, with `vendor`, is missing");
     }
     let uninterpreted = document.table(UNINTERPRETED)?.map(|table| read_uninterpreted(&table, &pmu)).transpose()?;
     Ok((pmu, uninterpreted.unwrap_or_default()))
 }
 
-fn read_section(section: &Section, table: &Table, pmu: &mut Pmu) -> Result<()> {
-    let vendor = (section.name == "cpu").then_some("vendor");
-    table.allow(&vendor.into_iter().chain(section.keys.iter().map(|key| key.name)).collect::<Vec<_>>())?;
-    (section.add)(pmu);
-    for key in section.keys.iter().filter(|key| table.has(key.name)) {
-        key.set(pmu, read_value(key, table)?);
+/// The `[pmu]` section. It must have the keys for which zero would not be what the author meant.
+fn read_counters(table: &Table, mut identity: Pmu) -> Result<Pmu> {
+    // AMD has no key for the width.
+    identity.general.width = if identity.is_intel() { 0 } else { AmdFeatures::COUNTER_WIDTH };
+    let (pmu, needed): (_, &[_]) = match identity.vendor {
+        Vendor::Intel => {
+            (table.read::<Intel>(&[])?.over(identity), &["general_counters", "general_width", "event_length"])
+        }
+        Vendor::Amd => (table.read::<Amd>(&[])?.over(identity), &["general_counters"]),
+    };
+    table.require_all(if pmu.exists() { needed } else { &["version"] })?;
+    if pmu.fixed_bits() != 0 {
+        table.require_all(&["fixed_width"])?;
     }
-    match section.keys.iter().find(|key| !table.has(key.name) && is_required(section, key, pmu)) {
-        Some(key) => Err(table.missing(key.name)),
-        None => Ok(()),
-    }
-}
-
-/// A key that is left out is zero. These are the ones for which that would not be what the author meant.
-fn is_required(section: &Section, key: &Key, pmu: &Pmu) -> bool {
-    match (section.name, key.name) {
-        ("pmu", "version") => true,
-        ("pmu", "general_counters" | "general_width" | "event_length") => pmu.exists(),
-        ("pmu", "fixed_width") => pmu.fixed_bits() != 0,
-        ("extended_leaf", "general_mask" | "fixed_mask" | "events") => true,
-        ("legacy_lbr", "depth" | "from" | "to") | ("architectural_lbr", "depth_mask") => true,
-        _ => false,
-    }
-}
-
-fn read_value(key: &Key, table: &Table) -> Result<u64> {
-    let name = key.name;
-    let value: toml::Value = table.require(name)?;
-    match key.kind {
-        Kind::Flag => value.as_bool().map(u64::from).ok_or_else(|| format!("`{name}` must be true or false")),
-        Kind::Number(most) | Kind::Hex(most) => number_up_to(&value, most)
-            .ok_or_else(|| format!("`{name}` must be a number from 0 to {}", key.kind.show(most))),
-        Kind::Events => value
-            .as_array()
-            .ok_or_else(|| format!("`{name}` must be a list of events"))
-            .and_then(|events| events.iter().try_fold(0, |bits, event| Ok(bits | 1 << event_bit(event)?))),
-    }
-    .map_err(|message| table.mistake(name, message))
-}
-
-fn number_up_to(value: &toml::Value, most: u64) -> Option<u64> {
-    u64::try_from(value.as_integer()?).ok().filter(|&number| number <= most)
-}
-
-/// An event is given by name or, if it is newer than pmucheck, by its bit.
-fn event_bit(value: &toml::Value) -> Result<u64, String> {
-    let named = Event::all().find(|event| value.as_str().is_some_and(|name| name.eq_ignore_ascii_case(event.name())));
-    named.map(|event| event as u64).or(number_up_to(value, 31)).ok_or_else(|| {
-        let names: Vec<_> = Event::all().map(Event::name).collect();
-        format!("unknown event {value}; give a bit from 0 to 31 or one of {}", names.join(", "))
-    })
+    Ok(pmu)
 }
 
 fn read_uninterpreted(table: &Table, pmu: &Pmu) -> Result<Uninterpreted> {
     let names: Vec<_> = own_leaves(pmu).iter().map(LeafId::to_string).collect();
-    table.allow(&names.iter().map(String::as_str).collect::<Vec<_>>())?;
+    table.allow(&names)?;
     let claimed = |extra: &Uninterpreted| {
         let (leaves, raw) = (pmu.leaves(), raw_leaves(pmu, extra));
         let read = |leaf, subleaf| raw.get(&LeafId::new(leaf, subleaf)).copied().unwrap_or(leaves.read(leaf, subleaf));
@@ -115,7 +123,7 @@ pub fn own_leaves(pmu: &Pmu) -> Vec<LeafId> {
         return vec![cpuid::PERFMON, cpuid::AMD_FEATURES, cpuid::AMD_PERFMON];
     }
     let subleaves = pmu.extended.map_or(0..0, |_| 0..6).map(|subleaf| LeafId::new(cpuid::EXTENDED.leaf, subleaf));
-    let lbr = matches!(pmu.lbr, Some(crate::Lbr::Architectural(_))).then_some(cpuid::ARCH_LBR);
+    let lbr = matches!(pmu.lbr, Some(Lbr::Architectural(_))).then_some(cpuid::ARCH_LBR);
     [cpuid::PERFMON].into_iter().chain(lbr).chain(subleaves).collect()
 }
 
@@ -129,15 +137,12 @@ pub fn raw_leaves(pmu: &Pmu, uninterpreted: &Uninterpreted) -> BTreeMap<LeafId, 
 }
 
 pub fn write(pmu: &Pmu, uninterpreted: &Uninterpreted) -> String {
+    let mut sections = sections(pmu, pmu.vendor);
+    sections[0].rows.insert(0, ("vendor".to_owned(), format!("\"{}\"", pmu.vendor.to_string().to_lowercase())));
     let mut text = String::new();
-    for section in sections(pmu.vendor) {
-        let line = |key: &Key| Some(format!("{} = {}\n", key.name, key.kind.show(key.get(pmu)?)));
-        let Some(lines) = section.keys.iter().map(line).collect::<Option<String>>() else { continue };
+    for section in sections.iter().filter(|section| section.is_present) {
         text += &format!("\n[{}]\n", section.name);
-        if section.name == "cpu" {
-            text += &format!("vendor = \"{}\"\n", pmu.vendor.to_string().to_lowercase());
-        }
-        text += &lines;
+        text.extend(section.rows.iter().map(|(key, value)| format!("{key} = {value}\n")));
     }
     if !uninterpreted.is_empty() {
         text += &format!("\n[{UNINTERPRETED}]\n");

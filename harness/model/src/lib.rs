@@ -8,5 +8,4 @@ mod memory;
 mod noise;
 pub mod silicon;
 
-pub use faults::Fault;
-pub use hypervisor::{Model, Options};
+pub use hypervisor::{Fault, Model, Options};

@@ -13,7 +13,7 @@ use crate::silicon::{BranchKind, Live, Mode, Register, Retired, SLOTS, Silicon, 
 /// Ticks between two host interrupts: up to a millisecond, and seldom as little as ten microseconds.
 const INTERRUPT_GAP: Range<u64> = 30_000..3_000_000;
 const INTERRUPT_TICKS: Range<u64> = 2_000..20_000;
-/// Instructions between an overflow and its interrupt.
+/// Instructions between an overflow and its PMI.
 const SKID: Range<u32> = 0..200;
 /// Events that pass while a PEBS assist is being armed.
 const PEBS_SKID: Range<u64> = 0..8;
@@ -71,7 +71,7 @@ pub struct Noise {
     random: Rng,
     next_interrupt: u64,
     until_mishap: u32,
-    /// Instructions until an overflow's interrupt arrives.
+    /// Instructions until a PMI arrives.
     skid: Option<u32>,
     starved: u64,
     after_comparison: bool,
@@ -155,11 +155,11 @@ impl Noise {
         self.skid == Some(0)
     }
 
-    /// A VM exit and the next entry. Returns whether an overflow's interrupt has arrived, since no skid outlasts an exit.
+    /// A VM exit and the next entry. Returns whether a PMI has arrived, since no skid outlasts an exit.
     pub fn exit(&mut self, silicon: &mut Silicon, live: Live) -> bool {
         self.starved = self.surroundings.starved(silicon);
         self.after_comparison = false;
-        silicon.sampling.skid = self.random.u64(PEBS_SKID);
+        silicon.pebs.skid = self.random.u64(PEBS_SKID);
         if self.surroundings.errata.minimum_period > 0 {
             self.restart_periods(silicon);
         }
@@ -186,7 +186,7 @@ impl Noise {
         silicon.count(Live(live.0 & !self.starved), Event::Branches, 1);
     }
 
-    /// The CPU has wrapped these counters. Their interrupt skids, and the host's perf may learn of them late.
+    /// The CPU has wrapped these counters. Their PMI skids, and the host's perf may learn of them late.
     pub fn hold_back(&mut self, silicon: &mut Silicon, wrapped: u64) {
         let is_short = |&slot: &usize| {
             let period = silicon.rules.maximum[slot / 32].saturating_sub(self.period_starts[slot]);

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use pmucheck_profiles::{AnyPmu, Counter, EventFile, FileEvent, Layout, Need, Pmu, Profile, Setting, Unit};
+use pmucheck_profiles::{AnyPmu, Counter, EventFile, FileEvent, Layout, Need, Pmu, Profile, Programming, Unit};
+use strum::{IntoEnumIterator, VariantNames};
 
 use self::power::{EncodeOptions, PowerEvents, Register};
 use crate::output;
@@ -70,8 +71,7 @@ fn hexadecimal(text: &str) -> Result<u64, ParseIntError> {
 }
 
 fn unit_parser() -> impl TypedValueParser<Value = Unit> {
-    let names = PossibleValuesParser::new(Unit::ALL.map(Unit::name));
-    names.try_map(|name| Unit::ALL.into_iter().find(|unit| unit.name() == name).ok_or("unknown unit"))
+    PossibleValuesParser::new(Unit::VARIANTS).try_map(|name| name.parse::<Unit>())
 }
 
 struct Events {
@@ -117,13 +117,15 @@ fn on_power(events: PowerEvents, command: Command) -> Result<String> {
 
 fn field_rows(layout: Layout, value: u64) -> impl Iterator<Item = [String; 2]> {
     let reserved = Some(("reserved bits", value & !layout.defined_bits()));
-    let shown = layout.values(value).chain(reserved).filter(|&(name, value)| value != 0 || name == "event");
+    // Every event selector starts with the event number, which is shown even if it is zero.
+    let mut values = layout.values(value).chain(reserved);
+    let shown = values.next().into_iter().chain(values.filter(|&(_, value)| value != 0));
     shown.map(|(name, value)| [name.to_owned(), format!("{value:#x}")])
 }
 
-fn with_conditions(text: String, setting: Setting) -> String {
-    let counter = setting.only_on.map(|index| format!(" on {}", Counter::General(index)));
-    let msr = setting.second_msr.map(|(msr, value)| format!(" with {value:#x} in {msr}"));
+fn with_conditions(text: String, programming: Programming) -> String {
+    let counter = programming.only_on.map(|index| format!(" on {}", Counter::General(index)));
+    let msr = programming.second_msr.map(|(msr, value)| format!(" with {value:#x} in {msr}"));
     [Some(text), counter, msr].into_iter().flatten().collect()
 }
 
@@ -176,8 +178,9 @@ impl Events {
                 _ => row("needs", format!("{need}, which this profile lacks")),
             });
         }
-        let alternative = |setting: &Setting| row("or", with_conditions(format!("{:#x}", setting.select), *setting));
-        rows.extend(event.settings[1..].iter().map(alternative));
+        let alternative =
+            |programming: &Programming| row("or", with_conditions(format!("{:#x}", programming.select), *programming));
+        rows.extend(event.programmings[1..].iter().map(alternative));
         rows.retain(|[_, text]| !text.is_empty());
         Ok(format!("{}{:#018X}\n", columns(&rows), event.select()))
     }
@@ -186,7 +189,7 @@ impl Events {
         let selected = |unit| self.file.selected_by(&self.pmu, unit, value);
         let mut units: Vec<_> = match unit {
             Some(unit) => vec![unit],
-            None => Unit::ALL.into_iter().filter(|&unit| selected(unit).next().is_some()).collect(),
+            None => Unit::iter().filter(|&unit| selected(unit).next().is_some()).collect(),
         };
         if units.is_empty() {
             units.push(self.file.events.iter().map(|event| event.unit).min().unwrap_or(Unit::Core));

@@ -99,14 +99,14 @@ impl Insertion {
 }
 
 /// Which Bochs to build.
-pub struct Recipe<'a> {
+pub struct Build<'a> {
     /// A source folder of the user's, in place of Debian's.
     pub source: Option<&'a Path>,
     /// Support for several CPUs slows a single one, so that is a build of its own.
     pub multiprocessor: bool,
 }
 
-impl Recipe<'_> {
+impl Build<'_> {
     /// The programs that are needed for what `cache` does not hold yet.
     pub fn tools(&self, cache: &Cache) -> Vec<&'static str> {
         let mut tools = Vec::new();

@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-pub use build::Recipe;
+pub use build::Build;
 use memmap2::{MmapOptions, MmapRaw};
 use serde::{Deserialize, Serialize};
 
@@ -76,33 +76,39 @@ pub enum Access {
     NotMine,
 }
 
+/// What every hook is called with.
+struct Context<'a, H> {
+    hardware: &'a mut H,
+    paused: Paused<'a>,
+}
+
 /// Declares [`Hardware`], and the table of C functions that calls it, in the order of `Hooks` in the shim.
+/// A hook that is marked `[paused]` gets the [`Paused`] machine before its other arguments.
 macro_rules! hooks {
-    ($($(#[$doc:meta])* fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {
+    ($($(#[$doc:meta])* fn $name:ident $([$paused:ident])? ($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {
         /// The parts of the machine that Bochs does not have.
         pub trait Hardware {
-            $($(#[$doc])* fn $name(&mut self, $($argument: $type),*) $(-> $result)?;)*
+            $($(#[$doc])* fn $name(&mut self, $($paused: &mut Paused,)? $($argument: $type),*) $(-> $result)?;)*
         }
 
         #[repr(C)]
         struct Hooks<'a, H> {
-            hardware: &'a mut H,
-            $($name: extern "C" fn(&mut H, $($type),*) $(-> $result)?,)*
-            }
+            context: &'a mut Context<'a, H>,
+            $($name: extern "C" fn(&mut Context<H>, $($type),*) $(-> $result)?,)*
+        }
 
         impl<'a, H: Hardware> Hooks<'a, H> {
-            fn new(hardware: &'a mut H) -> Self {
-                $(extern "C" fn $name<H: Hardware>(hardware: &mut H, $($argument: $type),*) $(-> $result)? {
-                    hardware.$name($($argument),*)
+            fn new(context: &'a mut Context<'a, H>) -> Self {
+                $(extern "C" fn $name<H: Hardware>(context: &mut Context<H>, $($argument: $type),*) $(-> $result)? {
+                    context.hardware.$name($(&mut context.$paused,)? $($argument),*)
                 })*
-                Self { hardware, $($name: $name::<H>,)* }
+                Self { context, $($name: $name::<H>,)* }
             }
         }
     };
 }
 
 hooks! {
-
     /// The machine has reset itself, or halted for good.
     fn stop(reset: bool, state: State);
     /// An instruction starts.
@@ -111,13 +117,13 @@ hooks! {
     /// `address` is the last that it used, or zero.
     fn retire(state: State, effect: Effect, address: u64) -> Request;
     /// Writes the PEBS record that is due.
-    fn assist(state: State, assist: &mut Assist) -> Request;
+    fn assist[paused](state: State, assist: &mut Assist) -> Request;
     /// An interrupt or exception has been delivered.
     fn interrupted(from: State, to: State);
     /// `launch` is set for the first entry with a VMCS.
     fn entered_guest(state: State, launch: bool) -> Request;
     /// `registers` holds Bochs's answer, from EAX to EDX.
-    fn cpuid(leaf: u32, subleaf: u32, registers: &mut [u32; 4]);
+    fn cpuid[paused](leaf: u32, subleaf: u32, registers: &mut [u32; 4]);
     fn rdpmc(cpu: u8, index: u32, value: &mut u64) -> bool;
     fn rdmsr(cpu: u8, index: u32, value: &mut u64) -> Access;
     fn wrmsr(cpu: u8, index: u32, value: u64) -> Access;
@@ -165,57 +171,68 @@ fn c_path(path: &Path) -> Result<CString> {
 }
 
 impl Bochs {
-    /// `library` is what a [`Recipe`] has built, and `memory` is as large as the settings will say.
-    pub fn load(library: &Path, memory: Memory) -> Result<&'static Self> {
-        // SAFETY: it is built from the shim in this binary. It is never unloaded.
-        Ok(Box::leak(Box::new(Self { library: unsafe { libloading::Library::new(library) }?, memory })))
+    /// `library` is what a [`Build`] has built, and `memory` is as large as the settings will say.
+    pub fn load(library: &Path, memory: Memory) -> Result<Self> {
+        // SAFETY: it is built from the shim in this binary.
+        Ok(Self { library: unsafe { libloading::Library::new(library) }?, memory })
     }
 
     /// Runs the machine that the file `settings` describes, and returns only if Bochs gives up.
     pub fn run<H: Hardware>(
-        &self,
+        self,
         settings: &Path,
         log: &Path,
         snapshot: Option<&Path>,
         hardware: &mut H,
     ) -> Result<()> {
         let (settings, log, snapshot) = (c_path(settings)?, c_path(log)?, snapshot.map(c_path).transpose()?);
+        // Its globals point into the library and the memory, so neither is ever freed.
+        let bochs = &*Box::leak(Box::new(self));
         let setup = Setup {
             settings: settings.as_ptr(),
             log: log.as_ptr(),
             snapshot: snapshot.as_ref().map_or(std::ptr::null(), |folder| folder.as_ptr()),
-            memory: self.memory.0.as_mut_ptr(),
+            memory: bochs.memory.0.as_mut_ptr(),
         };
         // SAFETY: this is its type in the shim. It calls the hooks one at a time on this thread, and not after it returns.
         unsafe {
-            self.library.get::<unsafe extern "C" fn(&Setup, &mut Hooks<H>)>(b"lab_run")?(
+            bochs.library.get::<unsafe extern "C" fn(&Setup, &mut Hooks<H>)>(b"lab_run")?(
                 &setup,
-                &mut Hooks::new(hardware),
+                &mut Hooks::new(&mut Context { hardware, paused: Paused(bochs) }),
             )
         };
         Ok(())
     }
+}
 
+/// The machine while it stands still. There is one of these, and only a hook can borrow it.
+pub struct Paused<'a>(&'a Bochs);
+
+impl Paused<'_> {
     /// For [`Hardware::cpuid`]: saves all but memory as it was before that instruction.
     pub fn save(&self, folder: &Path) -> Result<()> {
         let folder = c_path(folder)?;
-        // SAFETY: this is its type in the shim. It calls no hook.
+        // SAFETY: this is its type in the shim. It calls no hook, and leaves the memory as it is.
         let saved =
-            unsafe { self.library.get::<unsafe extern "C" fn(*const c_char) -> bool>(b"lab_save")?(folder.as_ptr()) };
+            unsafe { self.0.library.get::<unsafe extern "C" fn(*const c_char) -> bool>(b"lab_save")?(folder.as_ptr()) };
         ensure!(saved, "Bochs cannot write its state");
         Ok(())
     }
 
-    /// For a hook: lends the memory to `look`.
-    pub fn with_memory<T>(&self, look: impl FnOnce(&mut [u8]) -> T) -> T {
-        // SAFETY: only Bochs uses it otherwise, and Bochs stands still during a hook.
-        look(unsafe { std::slice::from_raw_parts_mut(self.memory.0.as_mut_ptr(), self.memory.0.len()) })
+    pub fn memory(&self) -> &[u8] {
+        // SAFETY: only Bochs and this value reach the memory, and Bochs stands still while a hook borrows this value.
+        unsafe { std::slice::from_raw_parts(self.0.memory.0.as_ptr(), self.0.memory.0.len()) }
     }
 
-    /// For a hook: starts the calls of [`Hardware::sample`].
+    pub fn memory_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the same, and the borrow is exclusive.
+        unsafe { std::slice::from_raw_parts_mut(self.0.memory.0.as_mut_ptr(), self.0.memory.0.len()) }
+    }
+
+    /// Starts the calls of [`Hardware::sample`].
     pub fn sample_every(&self, instructions: u64) -> Result<()> {
         // SAFETY: this is its type in the shim. It only sets a timer.
-        unsafe { self.library.get::<unsafe extern "C" fn(u64)>(b"lab_sample_every")?(instructions) };
+        unsafe { self.0.library.get::<unsafe extern "C" fn(u64)>(b"lab_sample_every")?(instructions) };
         Ok(())
     }
 }

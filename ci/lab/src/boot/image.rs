@@ -5,9 +5,11 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use linux_loader::start_info::{hvm_memmap_table_entry, hvm_start_info};
+use vm_memory::ByteValued;
 
 use super::rom::{self, Entry};
-use super::{Boot, HIGH_START, LOW_END, Program, Table, memory_map};
+use super::{Boot, E820_RAM, HIGH_START, LOW_END, Program, Table, memory_map};
 
 const INFORMATION: u64 = 0x600;
 
@@ -20,17 +22,25 @@ pub fn image(path: &Path, memory: u64) -> Result<Boot> {
             File::open(path)?.take(8192).read_to_end(&mut start)?;
             ensure!(has_multiboot_header(&start), "{} has neither a PVH note nor a Multiboot header", path.display());
             let sizes = Table::new().u32(0, 1).u32(4, LOW_END >> 10).u32(8, (memory - HIGH_START) >> 10);
-            (entry as u32, 0x2bad_b002, sizes)
+            (entry as u32, 0x2bad_b002, sizes.0)
         }
     };
-    pieces.insert(0, (INFORMATION, information.0));
+    pieces.insert(0, (INFORMATION, information));
     Ok(Boot { rom: rom::assemble(Entry::Flat { address, eax: magic, ebx: INFORMATION as u32 })?, pieces })
 }
 
 /// Version 1 of Xen's `hvm_start_info`, followed by its memory map.
-fn start_info(memory: u64) -> Table {
-    let [low, high] = memory_map(memory);
-    Table::new().u32(0, 0x336e_c578).u32(4, 1).u32(40, INFORMATION + 56).u32(48, 2).ram(56, low).ram(80, high)
+fn start_info(memory: u64) -> Vec<u8> {
+    let ram =
+        memory_map(memory).map(|(addr, size)| hvm_memmap_table_entry { addr, size, type_: E820_RAM, reserved: 0 });
+    let info = hvm_start_info {
+        magic: 0x336e_c578,
+        version: 1,
+        memmap_paddr: INFORMATION + size_of::<hvm_start_info>() as u64,
+        memmap_entries: ram.len() as u32,
+        ..Default::default()
+    };
+    info.as_slice().iter().chain(ram.iter().flat_map(ByteValued::as_slice)).copied().collect()
 }
 
 fn has_multiboot_header(start: &[u8]) -> bool {

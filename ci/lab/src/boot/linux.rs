@@ -3,9 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use linux_loader::bootparam::{boot_e820_entry, boot_params, setup_header};
+use vm_memory::ByteValued;
 
 use super::rom::{self, Entry};
-use super::{Boot, LOW_END, Program, Table, memory_map};
+use super::{Boot, E820_RAM, LOW_END, Program, Table, memory_map};
 
 const PARAMETERS: u64 = 0x7000;
 const PAGE_TABLE: u64 = 0x9000;
@@ -20,19 +22,21 @@ pub fn linux(vmlinux: &Path, command_line: &str, initramfs: Vec<u8>, memory: u64
     ensure!(end + 3 * size + spare < memory, "the kernel and {} MiB of files need more --memory", size >> 20);
     let archive = (memory - size) & !0xfff;
 
-    let [low, high] = memory_map(memory);
-    let parameters = Table::new()
-        .at(0x1e8, [2]) // e820_entries
-        .at(0x1fe, b"\x55\xaa") // boot_flag
-        .at(0x202, b"HdrS\x0c\x02") // header, version
-        .at(0x210, [0xff]) // type_of_loader
-        .u32(0x218, archive)
-        .u32(0x21c, size)
-        .u32(0x228, COMMAND_LINE)
-        .ram(0x2d0, low)
-        .ram(0x2e4, high);
+    let header = setup_header {
+        boot_flag: 0xaa55,
+        header: u32::from_le_bytes(*b"HdrS"),
+        version: 0x20c,
+        type_of_loader: 0xff,
+        ramdisk_image: archive as u32,
+        ramdisk_size: size as u32,
+        cmd_line_ptr: COMMAND_LINE as u32,
+        ..Default::default()
+    };
+    let ram = memory_map(memory).map(|(addr, size)| boot_e820_entry { addr, size, r#type: E820_RAM });
+    let mut parameters = boot_params { hdr: header, e820_entries: ram.len() as u8, ..Default::default() };
+    parameters.e820_table[..ram.len()].copy_from_slice(&ram);
     pieces.extend([
-        (PARAMETERS, parameters.0),
+        (PARAMETERS, parameters.as_slice().into()),
         (PAGE_TABLE, identity_map().0),
         (COMMAND_LINE, command_line.into()),
         (LOW_END, processor_table(cpus).0),

@@ -17,6 +17,7 @@ use object::{Endianness, FileKind, ReadCache, elf};
 /// Where low memory ends, and where the rest starts.
 const LOW_END: u64 = 0x9_fc00;
 const HIGH_START: u64 = 0x10_0000;
+const E820_RAM: u32 = 1;
 
 /// The machine at power-on.
 pub struct Boot {
@@ -99,10 +100,5 @@ impl Table {
     fn checksum(self, offset: usize) -> Self {
         let sum = self.0.iter().fold(0u8, |sum, &byte| sum.wrapping_sub(byte));
         self.at(offset, [sum])
-    }
-
-    /// Puts an E820 entry for RAM at `offset`.
-    fn ram(self, offset: usize, (start, length): (u64, u64)) -> Self {
-        self.at(offset, start.to_le_bytes()).at(offset + 8, length.to_le_bytes()).u32(offset + 16, 1)
     }
 }

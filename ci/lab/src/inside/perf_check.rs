@@ -33,12 +33,12 @@ pub fn main() -> ExitCode {
         std::fs::read_to_string(format!("/sys/devices/cpu/caps/{capability}")).is_ok_and(|value| value.trim() != "0")
     };
 
-    let mut results = vec![("exact counts".to_owned(), exact_counts()), ("interrupts".into(), interrupts())];
+    let mut results = vec![("exact counts".to_owned(), exact_counts()), ("PMIs".into(), interrupts())];
     results.extend(
         pmu.fixed_counters()
             .map(|counter| (format!("fixed counter {}", counter.index()), fixed_counter(&pmu, counter))),
     );
-    results.extend(offers("branches").then(|| ("branch records".into(), branch_records())));
+    results.extend(offers("branches").then(|| ("LBR".into(), lbr_samples())));
     results.extend((pmu.is_intel() && offers("max_precise")).then(|| ("PEBS".into(), precise_samples())));
     for (name, result) in &results {
         match result {
@@ -133,19 +133,19 @@ fn interrupts() -> Result<String> {
     Ok(format!("{} samples, all in the loop", samples.len()))
 }
 
-fn branch_records() -> Result<String> {
+fn lbr_samples() -> Result<String> {
     let samples = samples(|attributes| {
         attributes.sample_type |= u64::from(sys::PERF_SAMPLE_BRANCH_STACK);
         attributes.branch_sample_type = (sys::PERF_SAMPLE_BRANCH_USER | sys::PERF_SAMPLE_BRANCH_ANY).into();
     })?;
     let [target, source] = loop_addresses();
-    // The address, the number of records, and then each one's source, target and flags.
-    let records: Vec<_> = samples.iter().flat_map(|sample| sample.words[2..].as_chunks::<3>().0).collect();
-    ensure!(records.len() >= samples.len(), "only {} records in {} samples", records.len(), samples.len());
-    for [from, to, _] in &records {
+    // The address, the number of entries, and then each one's source, target and flags.
+    let entries: Vec<_> = samples.iter().flat_map(|sample| sample.words[2..].as_chunks::<3>().0).collect();
+    ensure!(entries.len() >= samples.len(), "only {} entries in {} samples", entries.len(), samples.len());
+    for [from, to, _] in &entries {
         ensure!((*from, *to) == (source, target), "{from:#x} to {to:#x} is not the loop's {source:#x} to {target:#x}");
     }
-    Ok(format!("{} records, all of the loop's branch", records.len()))
+    Ok(format!("{} entries, all of the loop's branch", entries.len()))
 }
 
 fn precise_samples() -> Result<String> {

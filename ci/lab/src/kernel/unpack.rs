@@ -2,14 +2,18 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
+use std::mem::offset_of;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use linux_loader::bootparam::{boot_params, setup_header};
+use vm_memory::ByteValued;
 
 use crate::tool;
 
 const ELF_MAGIC: &[u8] = b"\x7fELF";
+const HEADER_END: usize = offset_of!(boot_params, hdr) + size_of::<setup_header>();
 
 /// Every compression that Linux offers for itself or its modules, by magic number.
 const COMPRESSORS: &[(&[u8], &str)] = &[
@@ -31,7 +35,10 @@ enum Kind {
 
 fn start_of(file: &Path) -> Result<Vec<u8>> {
     let mut start = Vec::new();
-    File::open(file).with_context(|| format!("cannot read {}", file.display()))?.take(0x210).read_to_end(&mut start)?;
+    File::open(file)
+        .with_context(|| format!("cannot read {}", file.display()))?
+        .take(HEADER_END as u64)
+        .read_to_end(&mut start)?;
     Ok(start)
 }
 
@@ -39,7 +46,7 @@ fn kind(file: &Path) -> Result<Kind> {
     Ok(match start_of(file)? {
         start if start.starts_with(b"!<arch>") => Kind::Deb,
         start if start.starts_with(b"\xed\xab\xee\xdb") => Kind::Rpm,
-        start if start.starts_with(ELF_MAGIC) || is_bzimage(&start) => Kind::Image,
+        start if start.starts_with(ELF_MAGIC) || bzimage_header(&start).is_some() => Kind::Image,
         _ => Kind::Tar,
     })
 }
@@ -83,15 +90,17 @@ pub fn vmlinux(image: &Path, folder: &Path) -> Result<PathBuf> {
     Ok(vmlinux)
 }
 
-fn is_bzimage(image: &[u8]) -> bool {
-    image.get(0x202..0x206) == Some(b"HdrS")
+/// The header of a bzImage (Documentation/arch/x86/boot.rst), if `image` starts like one.
+fn bzimage_header(image: &[u8]) -> Option<setup_header> {
+    let header = *setup_header::from_slice(image.get(offset_of!(boot_params, hdr)..HEADER_END)?)?;
+    (header.header.to_le_bytes() == *b"HdrS").then_some(header)
 }
 
-/// The compressed kernel in a bzImage (Documentation/arch/x86/boot.rst).
+/// The compressed kernel in a bzImage.
 fn payload(image: &[u8]) -> Option<&[u8]> {
-    let word = |offset: usize| Some(u32::from_le_bytes(*image.get(offset..)?.first_chunk()?) as usize);
-    let setup_size = (usize::from(*image.get(0x1f1).filter(|_| is_bzimage(image))?) + 1) * 512;
-    let payload = image.get(setup_size + word(0x248)?..)?.get(..word(0x24c)?)?;
+    let header = bzimage_header(image)?;
+    let start = (usize::from(header.setup_sects) + 1) * 512 + header.payload_offset as usize;
+    let payload = image.get(start..)?.get(..header.payload_length as usize)?;
     // The build appends the unpacked size, which only gzip has as part of its format.
     payload.get(..payload.len().checked_sub(if payload.starts_with(b"\x1f\x8b") { 0 } else { 4 })?)
 }

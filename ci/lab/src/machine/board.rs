@@ -8,10 +8,10 @@ use pmucheck::output;
 
 use super::cpu::Cpu;
 use super::identity::Identity;
+use super::message::{Activity, Message, Place};
 use super::serial::{Serial, Written};
 use super::snapshot::{Journal, MsrAccess, Snapshots};
-use super::{Activity, Message, Place};
-use crate::bochs::{Access, Assist, Bochs, Effect, Hardware, Request, State};
+use crate::bochs::{Access, Assist, Effect, Hardware, Paused, Request, State};
 use crate::channel::{self, Receiver, Stream};
 
 /// Instructions between samples. A prime keeps out of step with loops.
@@ -23,7 +23,6 @@ pub struct Board {
     pub sample: bool,
     /// Until init asks for its job, unless the machine came from a snapshot.
     pub booting: Option<(Snapshots, Journal)>,
-    bochs: &'static Bochs,
     identity: Identity,
     cpus: Vec<Cpu>,
 
@@ -35,17 +34,11 @@ pub struct Board {
 }
 
 impl Board {
-    pub fn new(
-        bochs: &'static Bochs,
-        identity: Identity,
-        cpus: Vec<Cpu>,
-        sender: mpsc::Sender<Result<Message>>,
-    ) -> Self {
+    pub fn new(identity: Identity, cpus: Vec<Cpu>, sender: mpsc::Sender<Result<Message>>) -> Self {
         Self {
             job: Vec::new(),
             sample: false,
             booting: None,
-            bochs,
             identity,
             cpus,
             serial: Serial::default(),
@@ -56,22 +49,21 @@ impl Board {
         }
     }
 
-    fn booted(&mut self) -> Result<()> {
+    fn booted(&mut self, bochs: &Paused) -> Result<()> {
         // A journal cannot bring back what a running counter has counted.
         if let Some((snapshots, journal)) = self.booting.take().filter(|_| !self.is_counting())
-            && let Err(error) =
-                self.bochs.with_memory(|memory| snapshots.save(&journal, memory, |folder| self.bochs.save(folder)))
+            && let Err(error) = snapshots.save(&journal, bochs.memory(), |folder| bochs.save(folder))
         {
             output::note(format_args!("lab: the next run will have to boot again: {error:#}"));
         }
-        if self.sample { self.bochs.sample_every(SAMPLE_PERIOD) } else { Ok(()) }
+        if self.sample { bochs.sample_every(SAMPLE_PERIOD) } else { Ok(()) }
     }
 
     fn is_counting(&self) -> bool {
         self.cpus.iter().any(|cpu| !cpu.silicon.is_idle())
     }
 
-    fn record(&mut self, access: MsrAccess) -> Access {
+    fn note(&mut self, access: MsrAccess) -> Access {
         let outcome = access.outcome;
         if let Some((_, journal)) = &mut self.booting {
             journal.accesses.push(access);
@@ -116,8 +108,8 @@ impl Hardware for Board {
         }
     }
 
-    fn assist(&mut self, state: State, assist: &mut Assist) -> Request {
-        self.bochs.with_memory(|memory| self.cpu(state.cpu).assist(state, assist, memory))
+    fn assist(&mut self, bochs: &mut Paused, state: State, assist: &mut Assist) -> Request {
+        self.cpu(state.cpu).assist(state, assist, bochs.memory_mut())
     }
 
     fn retire(&mut self, state: State, effect: Effect, address: u64) -> Request {
@@ -134,10 +126,10 @@ impl Hardware for Board {
         self.cpu(state.cpu).entered_guest(state)
     }
 
-    fn cpuid(&mut self, leaf: u32, subleaf: u32, registers: &mut [u32; 4]) {
+    fn cpuid(&mut self, bochs: &mut Paused, leaf: u32, subleaf: u32, registers: &mut [u32; 4]) {
         if leaf == channel::FETCH_LEAF {
             if subleaf == 0
-                && let Err(error) = self.booted()
+                && let Err(error) = self.booted(bochs)
             {
                 let _ = self.sender.send(Err(error));
             }
@@ -160,7 +152,7 @@ impl Hardware for Board {
 
     fn rdmsr(&mut self, cpu: u8, index: u32, value: &mut u64) -> Access {
         let outcome = self.cpu(cpu).rdmsr(index, value);
-        self.record(MsrAccess {
+        self.note(MsrAccess {
             cpu,
             index,
             is_write: false,
@@ -171,7 +163,7 @@ impl Hardware for Board {
 
     fn wrmsr(&mut self, cpu: u8, index: u32, value: u64) -> Access {
         let outcome = self.cpu(cpu).wrmsr(index, value);
-        self.record(MsrAccess { cpu, index, is_write: true, value, outcome })
+        self.note(MsrAccess { cpu, index, is_write: true, value, outcome })
     }
 
     fn port_in(&mut self, port: u16, value: &mut u32) -> bool {

@@ -61,7 +61,7 @@ impl Cpu {
             self.silicon.retire(self.live, &Retired { branch, ticks: Some(1), ..Retired::default() });
         }
         if let Some(branch) = branch {
-            self.silicon.record(self.live, branch, state.ring > 0);
+            self.silicon.record_branch(self.live, branch, state.ring > 0);
         }
         if self.silicon.pebs_due() && self.live.0 != 0 {
             self.eventing_ip = self.began_at;
@@ -83,7 +83,7 @@ impl Cpu {
         self.silicon.drain();
         self.begin(from);
         let branch = Branch { kind: BranchKind::Far, from: from.rip, to: to.rip, taken: true };
-        self.silicon.record(self.live, branch, to.ring > 0);
+        self.silicon.record_branch(self.live, branch, to.ring > 0);
     }
 
     pub fn entered_guest(&mut self, state: State) -> Request {
@@ -189,7 +189,7 @@ mod tests {
     }
 
     #[test]
-    fn a_record_asks_for_each_page_before_it_uses_it() {
+    fn a_pebs_record_asks_for_each_page_before_it_uses_it() {
         let (mut assist, mut memory) = (Assist::default(), [0; 0x2000]);
         assert_eq!(Translated { assist: &mut assist, memory: &mut memory, nowhere: [0; 8] }.store(0x7008, 9), None);
         (assist.pages[0], assist.page_count) = ([assist.missing_page, 0x1000], 1);

@@ -3,10 +3,10 @@
 mod board;
 mod cpu;
 mod identity;
+mod message;
 mod serial;
 mod snapshot;
 
-use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::AsRawFd;
@@ -19,6 +19,7 @@ use anyhow::{Result, anyhow, bail};
 use board::Board;
 use cpu::Cpu;
 use identity::Identity;
+pub use message::{Activity, Message, Place};
 use pmucheck_profiles::Pmu;
 use rustix::time::{ClockId, clock_gettime};
 use snapshot::Snapshots;
@@ -26,7 +27,6 @@ use snapshot::Snapshots;
 use crate::bochs::{Bochs, Memory};
 use crate::boot::Boot;
 use crate::cache::Cache;
-use crate::channel::Stream;
 use crate::tool;
 
 pub struct Specification {
@@ -38,34 +38,6 @@ pub struct Specification {
     pub sample: bool,
     /// The archive that init fetches.
     pub job: Vec<u8>,
-}
-
-pub enum Message {
-    /// A line from a serial port.
-    Console(Vec<u8>),
-    Received(Stream, Vec<u8>),
-    /// Comes before each message on [`Stream::Events`], and covers the time since the last.
-    Activity(Activity),
-    Reset,
-    /// At this address, with interrupts off.
-    Halted(u64),
-}
-
-/// What the emulator saw, which costs the emulated machine nothing.
-#[derive(Default)]
-pub struct Activity {
-    /// Entries into a guest. Each one ends in an exit.
-    pub exits: u64,
-    /// VMLAUNCH instructions: one for each vCPU that ran, on a machine with one CPU.
-    pub launches: u64,
-    pub samples: HashMap<Place, u64>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Place {
-    Kernel(u64),
-    User(u64),
-    Guest,
 }
 
 pub struct Machine {
@@ -99,11 +71,11 @@ impl Machine {
             }
         };
         let bochs = Bochs::load(&bochs, memory)?;
-        let mut board = Board::new(bochs, identity, cpus, sender.clone());
+        let mut board = Board::new(identity, cpus, sender.clone());
         (board.job, board.sample) = (job, sample);
         board.booting = restored.is_none().then(|| (snapshots, Default::default()));
 
-        let mut run = move || {
+        let run = move || {
             let [rom, video_rom, log] = [memory_file(&rom)?, memory_file(&[0; 512])?, memory_file(&[])?];
             let roms = format!("romimage: file={}\nvgaromimage: file={}\n", rom.1.display(), video_rom.1.display());
             let settings = memory_file((roms + &settings).as_bytes())?;

@@ -14,7 +14,7 @@ pub struct Serial {
 
 pub enum Written {
     NotMine,
-    Setting,
+    Control,
     Byte(u8),
 }
 
@@ -34,7 +34,7 @@ impl Serial {
             Some((registers, DATA)) if registers[LINE_CONTROL] & DIVISOR_ACCESS == 0 => Written::Byte(value),
             Some((registers, index)) => {
                 registers[index] = value;
-                Written::Setting
+                Written::Control
             }
         }
     }

@@ -25,16 +25,13 @@ faults! {
     /// Before Linux 6.9, RDPMC read zero with the PMU disabled.
     "amd-rdpmc-works-with-pmu-disabled" on ZEN_1:
         rdpmc = |v, rdpmc| v.rdpmc(rdpmc).or((v.version() == 0 && rdpmc.ecx < 4).then_some(0));
-    /// QEMU's reset left an event select enabled.
+    /// QEMU's reset left an event selector enabled.
     "qemu-amd-pmu-survives-reset" on ZEN_4: reset = |v| v.silicon.units[0].select = 0x53_0076;
-    /// PerfMonV2's global control comes out of reset as zero.
+    /// PERF_CNTR_GLOBAL_CTL comes out of reset as zero.
     "amd-global-ctl-reset-zero" on ZEN_4: reset = |v| v.silicon.global_control = 0;
     /// PerfMonV2's count of core counters is ignored.
-    "amd-counter-count-ignored" on ZEN_4: reset = |v| {
-        if v.version() == 2 {
-            v.emulate(|pmu, host| pmu.general = host.general)
-        }
-    };
+    "amd-counter-count-ignored" on ZEN_4:
+        reset = |v| v.emulate_if(v.version() == 2, |pmu, host| pmu.general = host.general);
     /// PerfCtrExtCore brings the new registers, and not the two further counters.
     "amd-extension-has-four-counters" on ZEN_1:
         reset = |v| v.emulate(|pmu, _| pmu.general.count = pmu.general.count.min(4));
@@ -44,7 +41,7 @@ faults! {
     "amd-legacy-counters-need-extension" on K10: reset = |v| v.rules().counters = 0;
     /// The global registers exist without PerfMonV2.
     "amd-globals-without-perfmon-v2" on ZEN_4:
-        read = |v, access| v.read(access).or((v.version() == 1 && access.msr == msr::AMD_GLOBAL_CTL).then_some(0));
+        read = |v, access| v.read_or_zero(access, v.version() == 1 && access.msr == msr::AMD_GLOBAL_CTL);
     /// Before Linux 6.12.112, an AMD guest reached its global registers at Intel's addresses too.
     "amd-accepts-intel-global-msrs" on ZEN_4:
         read = |v, access| v.read(if access.msr == msr::GLOBAL_CTRL { access.at(msr::AMD_GLOBAL_CTL) } else { access });
@@ -67,14 +64,14 @@ faults! {
     "amd-legacy-alias-reversed" on ZEN_4:
         read = |v, access| v.read(reversed(access)),
         write = |v, access, value| v.write(reversed(access), value);
-    /// A write to a legacy event select is stored, and the counter goes on as it was.
+    /// A write to a legacy event selector is stored, and the counter goes on as it was.
     "amd-legacy-select-not-acted-on" on ZEN_4: write = |v, access, value| {
         let index = msr::AMD_LEGACY_CTL.index_of(access.msr).filter(|_| v.claimed.amd.core_extension);
         let Some(index) = index.filter(|_| v.is_select(access)) else { return v.write(access, value) };
         v.silicon.units[usize::from(index)].select = value & v.silicon.rules.select;
         true
     };
-    /// A legacy event select reads zero once there are extended ones.
+    /// A legacy event selector reads zero once there are extended ones.
     "amd-legacy-select-reads-zero" on ZEN_1: read = |v, access| {
         if access.is_in(msr::AMD_LEGACY_CTL) && v.claimed.amd.core_extension { Some(0) } else { v.read(access) }
     };
@@ -82,11 +79,11 @@ faults! {
     /// Before Linux 5.15.7, the upper bits of an event number faulted.
     "amd-evtsel-high-nibble-gp" on ZEN_1:
         write = |v, access, value| !(v.is_select(access) && value & EVENT_HIGH != 0) && v.write(access, value);
-    /// Before Linux 5.18, a reserved bit of an event select faulted.
+    /// Before Linux 5.18, a reserved bit of an event selector faulted.
     "amd-evtsel-reserved-gp" on ZEN_1:
         write =
             |v, access, value| !(v.is_select(access) && value & !v.silicon.rules.select != 0) && v.write(access, value);
-    /// The reserved bits of an event select read back.
+    /// The reserved bits of an event selector read back.
     "amd-evtsel-reserved-stored" on ZEN_4: reset = |v| v.rules().select = u64::MAX;
     /// KVM's perf-based PMU drops GuestOnly and HostOnly.
     "amd-host-guest-only-dropped" on ZEN_4: reset = |v| v.rules().select &= !HOST_AND_GUEST;
@@ -104,17 +101,11 @@ faults! {
             Event::with_encoding(v.claimed.vendor, Encoding::new(select.event().into(), select.umask()));
     };
     /// Before Linux 5.17.7, events went through a table for older families, and came out as others.
-    "zen-event-remapped" on ZEN_1: program = |_, _, program| {
-        if program.conditional_branches {
-            program.event = Some(Event::CoreCycles)
-        }
-    };
+    "zen-event-remapped" on ZEN_1:
+        program = |_, _, program| program.count_if(program.conditional_branches, Some(Event::CoreCycles));
     /// The event for conditional branches counts all branches.
-    "amd-conditional-event-counts-all-branches" on ZEN_1: program = |_, _, program| {
-        if program.conditional_branches {
-            program.event = Some(Event::Branches)
-        }
-    };
+    "amd-conditional-event-counts-all-branches" on ZEN_1:
+        program = |_, _, program| program.count_if(program.conditional_branches, Some(Event::Branches));
     /// Emulated branches are matched against Intel's event number.
     "amd-emulated-branches-use-intel-event" on ZEN_4:
         emulated = |v, emulated| v.count_emulated(Emulated { branch: None, ..emulated });
@@ -141,19 +132,19 @@ faults! {
         v.rdpmc(rdpmc).or((is_direct && (6..28).contains(&rdpmc.ecx)).then_some(0))
     };
 
-    /// The global control does not stop the counters.
+    /// PERF_CNTR_GLOBAL_CTL does not stop the counters.
     "amd-global-ctl-ignored" on ZEN_4: reset = |v| v.rules().ungated = GENERAL;
-    /// A reserved bit of the global control faults, as on Intel.
+    /// A reserved bit of PERF_CNTR_GLOBAL_CTL faults, as on Intel.
     "amd-global-ctl-reserved-gp" on ZEN_4: write = |v, access, value| {
         !(access.msr == msr::AMD_GLOBAL_CTL && value & !v.silicon.rules.global_control != 0)
             && v.write(access, value)
     };
-    /// The reserved bits of the global control read back.
+    /// The reserved bits of PERF_CNTR_GLOBAL_CTL read back.
     "amd-global-ctl-reserved-stored" on ZEN_4: reset = |v| v.rules().global_control = u64::MAX;
-    /// The guest's write to the global status faults, as on Intel.
+    /// The guest's write to PERF_CNTR_GLOBAL_STATUS faults, as on Intel.
     "amd-status-write-gp" on ZEN_4:
         write = |v, access, value| !access.by_guest(msr::AMD_GLOBAL_STATUS) && v.write(access, value);
-    /// The guest can write the global status.
+    /// The guest can write PERF_CNTR_GLOBAL_STATUS.
     "amd-status-writable-by-guest" on ZEN_4:
         write = |v, access, value| v.write(access.swapped(access.by_guest(msr::AMD_GLOBAL_STATUS)), value);
     /// The register that sets status bits does nothing.
@@ -167,11 +158,11 @@ faults! {
         write = |v, access, value| v.write(access, if access.msr == msr::AMD_GLOBAL_STATUS_CLR { 0 } else { value });
     /// An overflow sets no status under PerfMonV2.
     "amd-overflow-sets-no-status" on ZEN_4: overflow = |v, overflow| v.silicon.status &= !overflow.counters;
-    /// Without PerfMonV2, an overflow does not interrupt.
+    /// Without PerfMonV2, an overflow raises no PMI.
     "amd-no-pmi-without-perfmon-v2" on ZEN_1: overflow = |v, _| v.silicon.pmi = false;
-    /// Before Linux 6.9, delivering the interrupt masked LVTPC on AMD too, where a guest never unmasks it.
-    "amd-lvtpc-masked-on-pmi" on ZEN_4: interrupt = |v, apic| {
-        v.interrupt(apic);
+    /// Before Linux 6.9, delivering the PMI masked LVTPC on AMD too, where a guest never unmasks it.
+    "amd-lvtpc-masked-on-pmi" on ZEN_4: pmi = |v, apic| {
+        v.deliver_pmi(apic);
         apic.lvtpc.set_masked(true);
     };
     /// The overflow of an event with a 12-bit number is lost.
@@ -183,11 +174,8 @@ faults! {
     "amd-second-overflow-lost" on ZEN_4: overflow = overflow::lose_second;
 
     /// Before Linux 5.17.10, a filter's entry for event 0x1C2 matched 0x0C2 too.
-    "filter-compare-truncated" on ZEN_4: install_filter = |installed, filter, vendor| {
-        filter::edited(installed, filter, vendor, |entries| {
-            entries.iter_mut().for_each(|entry| *entry &= !EVENT_HIGH);
-        })
-    };
+    "filter-compare-truncated" on ZEN_4:
+        filter_entries = |entries| entries.iter_mut().for_each(|entry| *entry &= !EVENT_HIGH);
     /// A masked entry with a 12-bit event number is refused, as on Intel.
     "amd-filter-refuses-high-events" on ZEN_4: install_filter = |installed, filter, _| {
         crate::hypervisor::filter::install(installed, filter, pmucheck_profiles::Vendor::Intel)
@@ -197,7 +185,7 @@ faults! {
 
     /// Before Linux 5.14.11, AMD's counters were missing from the list of registers to save.
     "amd-pmu-msrs-not-in-save-list" on ZEN_1: listed = |listed| listed.retain(|&msr| msr < msr::AMD_LEGACY_CTL.at(0));
-    /// PerfMonV2's global status is missing from the list of registers to save.
+    /// PERF_CNTR_GLOBAL_STATUS is missing from the list of registers to save.
     "amd-status-not-in-save-list" on ZEN_4: listed = |listed| listed.retain(|&msr| msr != msr::AMD_GLOBAL_STATUS);
     /// QEMU took the interleaved offset of a register for its counter's number, and restored mismatched pairs.
     "qemu-amd-migration-shuffles-counters" on ZEN_4:
@@ -205,9 +193,9 @@ faults! {
             Some(index) => v.read(access.at(msr::AMD_CTR.at(index / 2))),
             None => v.read(access),
         };
-    /// The host can set reserved bits of the global status.
+    /// The host can set reserved bits of PERF_CNTR_GLOBAL_STATUS.
     "amd-host-can-set-reserved-status" on ZEN_4: write = state::write_any_status;
-    /// A restored event select is stored and not acted on.
+    /// A restored event selector is stored and not acted on.
     "amd-restored-counter-not-restarted" on ZEN_4: write = state::restore_without_restart;
     /// A change of CPUID leaves the old PMU's state in place.
     "amd-stale-state-after-cpuid-change" on ZEN_4: set_cpuid = state::keep_state;
@@ -221,11 +209,11 @@ faults! {
     /// A guest that is not told of the data fabric's counters reaches them.
     "amd-fabric-counters-reachable" on ZEN_4:
         reset = |v| v.emulate(|pmu, host| pmu.amd.fabric_counters = host.amd.fabric_counters);
-    /// An L3 select loses the bits for all slices and all cores, as in FreeBSD's hwpmc.
+    /// An L3 event selector loses the bits for all slices and all cores, as in FreeBSD's hwpmc.
     "amd-l3-fields-dropped" on ZEN_4: write = |v, access, value| {
         v.write(access, if access.is_in(msr::AMD_L3_CTL) { value & !(0b11 << 46) } else { value })
     };
-    /// A data-fabric select keeps the narrow layout under PerfMonV2, and loses the upper bits of its unit mask.
+    /// A data-fabric event selector keeps the narrow layout under PerfMonV2, and loses the upper bits of its unit mask.
     "amd-fabric-layout-narrow" on ZEN_4: write = |v, access, value| {
         v.write(access, if access.is_in(msr::AMD_DF_CTL) { value & !(0xf << 24) } else { value })
     };

@@ -47,11 +47,7 @@ faults! {
         }
     };
     /// A wrong pseudo-encoding left fixed counter 2 without reference cycles.
-    "ref-cycles-pseudo-encoding" on INTEL: program = |_, counter, program| {
-        if counter == Fixed(2) {
-            program.event = None
-        }
-    };
+    "ref-cycles-pseudo-encoding" on INTEL: program = |_, counter, program| program.count_if(counter == Fixed(2), None);
     /// Fixed counters 1 and 2 have each other's events.
     "fixed-1-and-2-swapped" on INTEL: program = |_, counter, program| {
         if let Fixed(index @ 1..=2) = counter {
@@ -59,11 +55,8 @@ faults! {
         }
     };
     /// Fixed counter 0 counts core cycles.
-    "fixed-0-counts-cycles" on INTEL: program = |_, counter, program| {
-        if counter == Fixed(0) {
-            program.event = Some(CoreCycles)
-        }
-    };
+    "fixed-0-counts-cycles" on INTEL:
+        program = |_, counter, program| program.count_if(counter == Fixed(0), Some(CoreCycles));
     /// Under VMware, some of the enumerated counters never counted.
     "vmware-some-counters-dead" on INTEL: program = |_, counter, program| program.enabled &= counter != General(5);
     /// The host takes one more counter than it was seen to hold, and one of the guest's looks enabled and stands still.
@@ -80,7 +73,7 @@ faults! {
             program.event = Event::with_encoding(v.claimed.vendor, v.silicon.encoding(counter.index()));
         }
     };
-    /// A running counter keeps its old event when its select is rewritten.
+    /// A running counter keeps its old event when its event selector is rewritten.
     "event-change-not-applied" on INTEL:
         program = |v, counter, program| {
             let old = v.silicon.units[slot(counter)].program;
@@ -97,19 +90,19 @@ faults! {
             v.count_emulated(emulated);
         };
 
-    /// The enable bit of an event select is ignored.
+    /// The enable bit of an event selector is ignored.
     "evtsel-enable-ignored" on INTEL: program = |v, counter, program| program.enabled |= !v.select(counter).enable();
-    /// The global control does not stop general counters.
+    /// PERF_GLOBAL_CTRL does not stop general counters.
     "global-ctrl-ignored-for-general" on INTEL: reset = |v| v.rules().ungated |= GENERAL;
-    /// The global control does not stop fixed counters.
+    /// PERF_GLOBAL_CTRL does not stop fixed counters.
     "global-ctrl-ignored-for-fixed" on INTEL: reset = |v| v.rules().ungated |= FIXED;
-    /// Any bit of the global control enables every counter.
+    /// Any bit of PERF_GLOBAL_CTRL enables every counter.
     "global-ctrl-is-all-or-nothing" on INTEL: write = |v, access, value| {
         v.write_then(access, value, access.msr == msr::GLOBAL_CTRL, |v| {
             v.rules().ungated = if value == 0 { 0 } else { GENERAL | FIXED };
         })
     };
-    /// Only the bits that a write sets in the global control are acted on, so fixed counter 1 never stops.
+    /// Only the bits that a write sets in PERF_GLOBAL_CTRL are acted on, so fixed counter 1 never stops.
     "global-disable-missed" on INTEL: write = |v, access, value| {
         v.write_then(access, value, access.msr == msr::GLOBAL_CTRL, |v| {
             v.rules().ungated |= value & Fixed(1).global_bit();
@@ -200,7 +193,7 @@ faults! {
     /// An instruction that user space completes is counted before the exit and again after it.
     "port-write-counted-twice" on INTEL:
         emulated = |v, emulated| count_twice_if(v, emulated, emulated.mnemonic == Mnemonic::Out);
-    /// The forced-emulation prefix counts as an instruction of its own.
+    /// The forced emulation prefix counts as an instruction of its own.
     "emulation-prefix-counted" on INTEL: emulated = |v, emulated| count_twice_if(v, emulated, emulated.forced);
     /// An emulated REP string instruction is counted for each piece in which it is carried out.
     "rep-string-counted-per-chunk" on INTEL: emulated = |v, emulated| {
@@ -230,7 +223,7 @@ faults! {
         let matching = v.live(emulated) & v.programmed(|program| program.event == Some(Instructions));
         count_among(v, emulated, !(matching & matching.wrapping_sub(1)));
     };
-    /// Emulated instructions are counted whatever the global control says.
+    /// Emulated instructions are counted whatever PERF_GLOBAL_CTRL says.
     "emulation-ignores-global-ctrl" on INTEL: emulated = |v, emulated| {
         v.count_on(
             v.programmed(|program| program.enabled && if emulated.user { program.user } else { program.os }),
@@ -261,7 +254,7 @@ faults! {
         let live = Live(v.live(emulated));
         v.count_emulated_on(live, emulated, |_| true);
     };
-    /// Emulated branches match an event select by its event number alone, whatever the unit mask.
+    /// Emulated branches match an event selector by its event number alone, whatever the unit mask.
     "emulation-ignores-umask" on INTEL: emulated = |v, emulated| {
         for slot in slots(v.live(emulated) & v.programmed(|program| program.event.is_none())) {
             v.silicon.add(slot, (v.select(counter_at(slot)).event() == 0xc4 && emulated.branch.is_some()).into());

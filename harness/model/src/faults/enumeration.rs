@@ -11,11 +11,8 @@ faults! {
     "last-general-counter-missing" on INTEL:
         reset = |v| v.emulate(|pmu, _| pmu.general.count = pmu.general.count.saturating_sub(1));
     /// A count of no general counters is taken for the host's count.
-    "zero-general-counters-mean-all" on INTEL: reset = |v| {
-        if v.claimed.general.count == 0 {
-            v.emulate(|pmu, host| pmu.general.count = host.general.count);
-        }
-    };
+    "zero-general-counters-mean-all" on INTEL:
+        reset = |v| v.emulate_if(v.claimed.general.count == 0, |pmu, host| pmu.general.count = host.general.count);
     /// The guest gets every fixed counter of the host, whatever its CPUID says.
     "fixed-count-ignored" on INTEL: reset = |v| v.emulate(|pmu, host| pmu.fixed.count = host.fixed.count);
     /// Fewer than three fixed counters are rounded up, as Linux does on bare metal.
@@ -54,11 +51,8 @@ faults! {
         }
     };
     /// A guest whose version is above the host's gets no PMU, where it should get the host's.
-    "high-version-refused" on VERSION_2: reset = |v| {
-        if v.claimed.version > v.host.offer.version {
-            v.emulate(|pmu, _| pmu.version = 0);
-        }
-    };
+    "high-version-refused" on VERSION_2:
+        reset = |v| v.emulate_if(v.claimed.version > v.host.offer.version, |pmu, _| pmu.version = 0);
     /// A guest whose version is above the host's is taken at its word.
     "version-not-clamped" on VERSION_2: reset = |v| {
         let version = v.claimed.version * u8::from(v.version() > 0);
@@ -102,11 +96,7 @@ faults! {
     };
 
     /// Xen's PMU stayed usable when CPUID said version 0.
-    "xen-pmu-live-at-version-0" on INTEL: reset = |v| {
-        if v.claimed.version == 0 {
-            v.emulate(Pmu::clone_from)
-        }
-    };
+    "xen-pmu-live-at-version-0" on INTEL: reset = |v| v.emulate_if(v.claimed.version == 0, Pmu::clone_from);
     /// At version 0 the counts in leaf 0xA are still honoured.
     "version-0-keeps-its-counts" on INTEL: reset = |v| {
         if v.claimed.version == 0 {
@@ -117,9 +107,9 @@ faults! {
     "disable-ignored" on INTEL: reset = ignore_disable;
     /// With the PMU off, RDPMC reads zero instead of faulting.
     "disabled-rdpmc-reads-zero" on INTEL: rdpmc = |v, rdpmc| if v.version() == 0 { Some(0) } else { v.rdpmc(rdpmc) };
-    /// With the PMU off, the global control can still be reached.
+    /// With the PMU off, PERF_GLOBAL_CTRL can still be reached.
     "disabled-global-ctrl-reachable" on INTEL:
-        read = |v, access| v.read(access).or((v.version() == 0 && access.msr == msr::GLOBAL_CTRL).then_some(0));
+        read = |v, access| v.read_or_zero(access, v.version() == 0 && access.msr == msr::GLOBAL_CTRL);
     /// With the PMU off, the first counters' legacy registers keep what is written to them.
     "disabled-legacy-counter-holds-value" on INTEL:
         write = |v, access, value| {
@@ -140,6 +130,6 @@ faults! {
 
 pub(super) fn ignore_disable(v: &mut Vpmu) {
     if std::mem::take(&mut v.policy.pmu_disabled) {
-        v.on_reset();
+        v.reset();
     }
 }

@@ -24,59 +24,39 @@ faults! {
     "filter-skips-upper-counters" on INTEL:
         allows = |v, filter, counter| matches!(counter, General(4..)) || v.allows(filter, counter);
     /// An entry matches whatever the unit mask.
-    "filter-ignores-umask" on INTEL: install_filter = |installed, filter, vendor| {
-        edited(installed, filter, vendor, |entries| {
-            entries.iter_mut().for_each(|entry| *entry &= !(UMASK | UMASK_MASK));
-        })
-    };
-    /// A counter mask or an edge bit in the select keeps it from matching its entry.
+    "filter-ignores-umask" on INTEL:
+        filter_entries = |entries| entries.iter_mut().for_each(|entry| *entry &= !(UMASK | UMASK_MASK));
+    /// A counter mask or an edge bit in the event selector keeps it from matching its entry.
     "filter-key-includes-modifiers" on INTEL: allows = |v, filter, counter| {
         let select = v.select(counter);
         unlisted_if(select.counter_mask() != 0 || select.edge() || select.invert(), v, filter, counter)
     };
-    /// Before Linux 6.3, the TSX bits of a select kept it from matching its entry.
+    /// Before Linux 6.3, the TSX bits of an event selector kept it from matching its entry.
     "filter-key-includes-tsx-bits" on VERSION_4: allows = |v, filter, counter| {
         unlisted_if(v.select(counter).in_tx() || v.select(counter).in_tx_checkpointed(), v, filter, counter)
     };
     /// The last entry of the list is not searched.
-    "filter-misses-last-entry" on INTEL: install_filter = |installed, filter, vendor| {
-        edited(installed, filter, vendor, |entries| {
-            entries.truncate(entries.len().max(2) - 1);
-        })
-    };
+    "filter-misses-last-entry" on INTEL: filter_entries = |entries| entries.truncate(entries.len().max(2) - 1);
     /// Only the first 256 entries are kept.
-    "filter-truncated-to-256" on INTEL:
-        install_filter = |installed, filter, vendor| edited(installed, filter, vendor, |entries| entries.truncate(256));
+    "filter-truncated-to-256" on INTEL: filter_entries = |entries| entries.truncate(256);
     /// The list is searched by bisection without having been sorted.
-    "filter-not-sorted" on INTEL: install_filter = |installed, filter, vendor| {
-        edited(installed, filter, vendor, |entries| {
-            let events: Vec<_> = entries.iter().map(|&entry| entry as u8).collect();
-            entries.retain(|&entry| events.binary_search(&(entry as u8)).is_ok());
-        })
+    "filter-not-sorted" on INTEL: filter_entries = |entries| {
+        let events: Vec<_> = entries.iter().map(|&entry| entry as u8).collect();
+        entries.retain(|&entry| events.binary_search(&(entry as u8)).is_ok());
     };
     /// Of several entries for one event number, only the first is looked at.
-    "filter-first-match-only" on INTEL: install_filter = |installed, filter, vendor| {
-        edited(installed, filter, vendor, |entries| {
-            let mut seen = std::collections::BTreeSet::new();
-            entries.retain(|entry| seen.insert(entry & !(UMASK | UMASK_MASK)));
-        })
+    "filter-first-match-only" on INTEL: filter_entries = |entries| {
+        let mut seen = std::collections::BTreeSet::new();
+        entries.retain(|entry| seen.insert(entry & !(UMASK | UMASK_MASK)));
     };
     /// Entries that exclude are ignored.
-    "masked-exclude-ignored" on INTEL: install_filter = |installed, filter, vendor| {
-        edited(installed, filter, vendor, |entries| entries.retain(|entry| entry & EXCLUDE == 0))
-    };
+    "masked-exclude-ignored" on INTEL: filter_entries = |entries| entries.retain(|entry| entry & EXCLUDE == 0);
     /// An entry that excludes is taken for one that includes.
-    "masked-exclude-includes" on INTEL: install_filter = |installed, filter, vendor| {
-        edited(installed, filter, vendor, |entries| {
-            entries.iter_mut().for_each(|entry| *entry &= !EXCLUDE);
-        })
-    };
+    "masked-exclude-includes" on INTEL:
+        filter_entries = |entries| entries.iter_mut().for_each(|entry| *entry &= !EXCLUDE);
     /// A masked entry's mask is ignored, so only its exact unit mask matches.
-    "masked-entry-compared-exactly" on INTEL: install_filter = |installed, filter, vendor| {
-        edited(installed, filter, vendor, |entries| {
-            entries.iter_mut().for_each(|entry| *entry |= UMASK_MASK);
-        })
-    };
+    "masked-entry-compared-exactly" on INTEL:
+        filter_entries = |entries| entries.iter_mut().for_each(|entry| *entry |= UMASK_MASK);
     /// A masked filter always allows what it lists, even when it should deny it.
     "masked-deny-allows" on INTEL: install_filter = |installed, filter, vendor| {
         let action = if filter.flags == EventFilter::MASKED_EVENTS {
@@ -135,9 +115,7 @@ faults! {
     "lifted-denial-not-applied" on INTEL: apply_filter = |v, filter| {
         let stopped = v.programmed(|program| !program.enabled);
         v.apply_filter(filter);
-        for slot in slots(stopped) {
-            v.silicon.swap_program(slot, Program::default());
-        }
+        v.stop(stopped);
     };
     /// A new filter reaches a vCPU only at its next exit.
     "filter-change-does-not-kick" on INTEL:
@@ -168,9 +146,13 @@ faults! {
     /// A new filter adds to the old one.
     "filters-accumulate" on INTEL: install_filter = |installed, filter, vendor| {
         let old = installed.clone().filter(|old| old.action == filter.action).unwrap_or_default();
-        edited(installed, filter, vendor, |entries| entries.extend(old.entries))
+        let errno = install(installed, filter, vendor);
+        if let (Errno::NONE, Some(filter)) = (errno, installed) {
+            filter.entries.extend(old.entries);
+        }
+        errno
     };
-    /// A denied event's select reads back disabled, which tells the guest of the filter.
+    /// A denied event's selector reads back disabled, which tells the guest of the filter.
     "denied-select-reads-disabled" on INTEL: read = |v, access| match v.register(access.msr) {
         Some(Register::Select(index)) => {
             Some(v.select(General(index)).with_enable(v.silicon.units[usize::from(index)].program.enabled).into())
@@ -219,7 +201,7 @@ faults! {
     /// The MSR filter does not stop reads of the counters, as if they were passed through.
     "msr-filter-misses-counter-reads" on INTEL:
         read = |v, access| v.read(access.swapped(!access.by_host && v.counter(access).is_some()));
-    /// The MSR filter does not stop writes to the global control.
+    /// The MSR filter does not stop writes to PERF_GLOBAL_CTRL.
     "msr-filter-misses-global-ctrl" on INTEL: write = |v, access, value| {
         v.policy.msrs.denied_writes.retain(|&msr| msr != msr::GLOBAL_CTRL);
         v.write(access, value)
@@ -234,20 +216,6 @@ faults! {
     /// The MSR filter stops RDPMC.
     "msr-filter-stops-rdpmc" on INTEL:
         rdpmc = |v, rdpmc| v.rdpmc(rdpmc).filter(|_| v.policy.msrs.denied_reads.is_empty());
-}
-
-/// Installs `filter`, and then edits its entries, which are all masked ones by then.
-pub(super) fn edited(
-    installed: &mut Option<EventFilter>,
-    filter: EventFilter,
-    vendor: Vendor,
-    edit: impl FnOnce(&mut Vec<u64>),
-) -> Errno {
-    let errno = install(installed, filter, vendor);
-    if let (Errno::NONE, Some(filter)) = (errno, installed) {
-        edit(&mut filter.entries);
-    }
-    errno
 }
 
 pub(super) fn count_unfiltered(v: &mut Vpmu, emulated: Emulated) {

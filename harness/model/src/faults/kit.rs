@@ -1,14 +1,11 @@
 //! What the tables of faults are written with.
 
-use std::collections::BTreeMap;
-
 pub(super) use iced_x86::Mnemonic;
 pub(super) use pmucheck_profiles::Counter::{Fixed, General};
 pub(super) use pmucheck_profiles::registers::{AmdEventSelect, EventSelect, FixedControl, Global, RdpmcSelector};
 pub(super) use pmucheck_profiles::{Counter, Encoding, Event, Msr, Pmu, cpuid, low_bits, msr};
 
-pub(super) use super::{Fault, Hooks};
-pub(super) use crate::hypervisor::{Access, Emulated, Overflow, Pause, Rdpmc, Vpmu};
+pub(super) use crate::hypervisor::{Access, Emulated, Fault, Hooks, Overflow, Pause, Rdpmc, Vpmu};
 pub(super) use crate::silicon::{Live, Program, Register, Rules, counter_at, slot, slots};
 
 pub(super) const INTEL: &str = "all-events";
@@ -16,6 +13,10 @@ pub(super) const VERSION_2: &str = "penryn";
 pub(super) const VERSION_3: &str = "nehalem";
 /// It has TSX too.
 pub(super) const VERSION_4: &str = "skylake-sp";
+/// Version 3, with LBR format 4 and PEBS format 2.
+pub(super) const HASWELL: &str = "haswell";
+/// LBR format 5 and PEBS format 4.
+pub(super) const ICE_LAKE: &str = "ice-lake-sp";
 pub(super) const CLEARWATER: &str = "clearwater-forest";
 pub(super) const K10: &str = "k10";
 pub(super) const ZEN_1: &str = "zen1";
@@ -25,18 +26,10 @@ pub(super) const ZEN_5: &str = "zen5";
 /// The bits of the general and of the fixed counters in the global registers.
 pub(super) const GENERAL: u64 = low_bits(32);
 pub(super) const FIXED: u64 = low_bits(16) << 32;
+pub(super) const HOST_ADDRESS: u64 = 0xffff_ffff_8100_0000;
 pub(super) const SELECT: EventSelect = EventSelect::new();
 pub(super) const AMD_SELECT: AmdEventSelect = AmdEventSelect::new();
 pub(super) const GLOBAL: Global = Global::new();
-
-/// What a fault remembers.
-#[derive(Default)]
-pub(crate) struct Memo {
-    /// By a counter's slot, or under 0 if it is about no counter.
-    pub(super) notes: BTreeMap<usize, u64>,
-    /// The last value that was written to a register.
-    pub(super) written: BTreeMap<Msr, u64>,
-}
 
 impl Vpmu {
     pub(super) fn rules(&mut self) -> &mut Rules {
@@ -48,6 +41,12 @@ impl Vpmu {
         let mut pmu = self.silicon.pmu.clone();
         change(&mut pmu, &self.host.offer);
         self.reset_as(&pmu);
+    }
+
+    pub(super) fn emulate_if(&mut self, applies: bool, change: impl FnOnce(&mut Pmu, &Pmu)) {
+        if applies {
+            self.emulate(change);
+        }
     }
 
     pub(super) fn version(&self) -> u8 {
@@ -92,6 +91,11 @@ impl Vpmu {
         self.counter(access).filter(|counter| self.running() & counter.global_bit() != 0)
     }
 
+    /// Carries out a read, which gives zero where it would fault if the fault `applies`.
+    pub(super) fn read_or_zero(&self, access: Access, applies: bool) -> Option<u64> {
+        self.read(access).or(applies.then_some(0))
+    }
+
     /// Carries out a write, and then `spoil` if it was accepted and `applies`.
     pub(super) fn write_then(
         &mut self,
@@ -113,6 +117,13 @@ impl Vpmu {
         self.silicon.pmi &= overflow.counters & !lost != 0;
     }
 
+    /// Stops `counters`, whatever their registers say.
+    pub(super) fn stop(&mut self, counters: u64) {
+        for slot in slots(counters) {
+            self.silicon.swap_program(slot, Program::default());
+        }
+    }
+
     /// The counters for which the fault remembers something.
     pub(super) fn remembered(&self) -> u64 {
         self.memo.notes.keys().fold(0, |mask, slot| mask | 1 << slot)
@@ -120,7 +131,7 @@ impl Vpmu {
 
     /// Counts an emulated instruction on `counters`, whether or not they are live.
     pub(super) fn count_on(&mut self, counters: u64, emulated: Emulated) {
-        self.count_emulated_on(Live(counters), emulated, |program| program.counter_mask <= 1 && !program.invert);
+        self.count_emulated_on(Live(counters), emulated, Program::counts_each_event);
     }
 
     /// The counters whose programs pass `test`.
@@ -154,10 +165,14 @@ impl Access {
 }
 
 impl Program {
-    pub(super) fn replace(&mut self, asked: Event, counted: Option<Event>) {
-        if self.event == Some(asked) {
+    pub(super) fn count_if(&mut self, applies: bool, counted: Option<Event>) {
+        if applies {
             self.event = counted;
         }
+    }
+
+    pub(super) fn replace(&mut self, asked: Event, counted: Option<Event>) {
+        self.count_if(self.event == Some(asked), counted);
     }
 
     pub(super) fn count_cycles_for(&mut self, asked: Event) {

@@ -1,4 +1,4 @@
-//! Overflow, its status and its interrupt, and writes to a counter that is running.
+//! Overflow, its status and its PMI, and writes to a counter that is running.
 
 use pmucheck_profiles::registers::Lvtpc;
 
@@ -27,9 +27,9 @@ faults! {
             v.lose(overflow, u64::MAX)
         }
     };
-    /// An overflow that an emulated instruction causes sets the status and does not interrupt.
+    /// An overflow that an emulated instruction causes sets the status and raises no PMI.
     "emulated-overflow-no-pmi" on INTEL: overflow = |v, overflow| v.silicon.pmi &= !overflow.emulated;
-    /// A fixed counter's overflow from an emulated instruction does not interrupt.
+    /// A fixed counter's overflow from an emulated instruction raises no PMI.
     "emulated-fixed-overflow-no-pmi" on INTEL:
         overflow = |v, overflow| v.silicon.pmi &= !overflow.emulated || overflow.counters & FIXED == 0;
     /// An overflow that an emulated instruction causes interrupts, whatever the interrupt bit.
@@ -93,13 +93,13 @@ faults! {
         }
     };
     /// A counter stops once it has overflowed.
-    "counter-stops-after-overflow" on INTEL: overflow = |v, overflow| {
-        for slot in slots(overflow.counters) {
-            v.silicon.swap_program(slot, Program::default());
+    "counter-stops-after-overflow" on INTEL: overflow = |v, overflow| v.stop(overflow.counters);
+    /// Xen sets a counter that has overflowed to 1 if it reads 0.
+    "xen-pmi-bumps-counter-to-one" on INTEL: overflow = |v, overflow| {
+        for slot in slots(overflow.counters & v.programmed(|program| program.interrupt)) {
+            v.silicon.units[slot].value = v.silicon.units[slot].value.max(1);
         }
     };
-    /// Xen sets a counter that has overflowed to 1 if it reads 0.
-    "xen-pmi-bumps-counter-to-one" on INTEL: overflow = bump_to_one;
     /// A counter overflows once, and never again after it has been re-armed.
     "second-overflow-lost" on INTEL: overflow = lose_second;
     /// A counter with a narrow width wraps there, and its overflow is looked for at the host's width.
@@ -143,7 +143,7 @@ faults! {
         v.silicon.status &= !v.counter(access).filter(|_| !access.by_host).map_or(0, Counter::global_bit);
         v.write(access, value)
     };
-    /// Disabling a counter in the global control clears its status.
+    /// Disabling a counter in PERF_GLOBAL_CTRL clears its status.
     "status-cleared-by-disable" on INTEL: write = |v, access, value| {
         v.write_then(access, value, access.by_guest(msr::GLOBAL_CTRL), |v| v.silicon.status &= value)
     };
@@ -166,39 +166,39 @@ faults! {
                 slots(v.running()).map(|slot| (slot, v.silicon.units[slot].program.interrupt.into())).collect();
             v.count_emulated(emulated);
         };
-    /// Version 1, which has no status, gets no interrupt either.
+    /// Version 1, which has no status, gets no PMI either.
     "no-pmi-at-version-1" on INTEL: overflow = |v, _| v.silicon.pmi &= v.version() > 1;
-    /// Before Linux 6.6, delivering the interrupt did not mask LVTPC.
-    "lvtpc-not-masked-on-pmi" on INTEL: interrupt = |_, apic| apic.request(apic.lvtpc);
+    /// Before Linux 6.6, delivering the PMI did not mask LVTPC.
+    "lvtpc-not-masked-on-pmi" on INTEL: pmi = |_, apic| apic.request(apic.lvtpc);
     /// Only a vectored interrupt masks LVTPC.
-    "lvtpc-not-masked-on-nmi" on INTEL: interrupt = |v, apic| match apic.lvtpc == Lvtpc::NMI {
+    "lvtpc-not-masked-on-nmi" on INTEL: pmi = |v, apic| match apic.lvtpc == Lvtpc::NMI {
         true => apic.request(apic.lvtpc),
-        false => v.interrupt(apic),
+        false => v.deliver_pmi(apic),
     };
-    /// The interrupt comes although LVTPC is masked.
-    "lvtpc-mask-ignored" on INTEL: interrupt = |v, apic| {
+    /// The PMI comes although LVTPC is masked.
+    "lvtpc-mask-ignored" on INTEL: pmi = |v, apic| {
         apic.lvtpc.set_masked(apic.lvtpc == Lvtpc::new().with_masked(true));
-        v.interrupt(apic);
+        v.deliver_pmi(apic);
     };
-    /// The interrupt is always an NMI, as on the host.
-    "pmi-always-nmi" on INTEL: interrupt = |_, apic| {
+    /// The PMI is always an NMI, as on the host.
+    "pmi-always-nmi" on INTEL: pmi = |_, apic| {
         apic.request(Lvtpc::NMI.with_masked(apic.lvtpc.masked()));
         apic.lvtpc.set_masked(true);
     };
-    /// An interrupt that should be an NMI is lost.
-    "pmi-as-nmi-lost" on INTEL: interrupt = |v, apic| {
+    /// A PMI that should be an NMI is lost.
+    "pmi-as-nmi-lost" on INTEL: pmi = |v, apic| {
         if apic.lvtpc != Lvtpc::NMI {
-            v.interrupt(apic)
+            v.deliver_pmi(apic)
         }
     };
-    /// The interrupt is raised again for as long as a status bit stays set.
+    /// The PMI is raised again for as long as a status bit stays set.
     "pmi-level-triggered" on INTEL: emulated = |v, emulated| {
         v.count_emulated(emulated);
         let pending = v.silicon.status & v.programmed(|program| program.interrupt);
         v.silicon.pmi |= pending != 0 && emulated.mnemonic == Mnemonic::Mov && v.memo.notes.len() < 8;
         v.memo.notes.extend(v.silicon.pmi.then_some((v.memo.notes.len(), 0)));
     };
-    /// Before Linux 6.6, one overflow could bring a second interrupt through deferred work.
+    /// Before Linux 6.6, one overflow could bring a second PMI through deferred work.
     "two-pmis-in-one-exit" on ZEN_4:
         overflow = |v, overflow| v.memo.notes.extend((v.silicon.pmi && overflow.emulated).then_some((0, 0))),
         emulated = |v, emulated| {
@@ -239,9 +239,7 @@ faults! {
         write = |v, access, value| v.running_counter(access).is_some() || v.write(access, value);
     /// A write to a running counter stops it.
     "write-running-counter-stops-it" on INTEL: write = |v, access, value| {
-        rewrite(v, access, value, |v, counter, _| {
-            v.silicon.swap_program(slot(counter), Program::default());
-        })
+        rewrite(v, access, value, |v, counter, _| v.stop(counter.global_bit()))
     };
     /// Before Linux 5.7, a write to a running counter did not move its overflow.
     "write-running-counter-stale-period" on INTEL:
@@ -284,12 +282,6 @@ faults! {
             v.count_emulated(emulated);
         },
         overflow = |v, overflow| v.memo.notes.retain(|slot, _| overflow.counters >> slot & 1 == 0);
-}
-
-pub(super) fn bump_to_one(v: &mut Vpmu, overflow: Overflow) {
-    for slot in slots(overflow.counters & v.programmed(|program| program.interrupt)) {
-        v.silicon.units[slot].value = v.silicon.units[slot].value.max(1);
-    }
 }
 
 pub(super) fn lose_second(v: &mut Vpmu, overflow: Overflow) {

@@ -5,9 +5,9 @@ use pmucheck_profiles::registers::PerfCapabilities;
 use super::kit::*;
 
 faults! {
-    /// From Linux 6.0 to 6.8, the global control came out of reset as zero.
+    /// From Linux 6.0 to 6.8, PERF_GLOBAL_CTRL came out of reset as zero.
     "global-ctrl-reset-zero" on INTEL: reset = |v| v.silicon.global_control = 0;
-    /// Before Linux 6.0, the global control came out of reset with the fixed counters' bits set too.
+    /// Before Linux 6.0, PERF_GLOBAL_CTRL came out of reset with the fixed counters' bits set too.
     "global-ctrl-reset-fixed-bits" on INTEL: reset = |v| v.silicon.global_control = v.rules().counters;
     /// With no general counter, the mask for the reset value wraps round to all ones.
     "global-ctrl-reset-without-counters" on INTEL: reset = |v| {
@@ -21,9 +21,9 @@ faults! {
     "fixed-ctrl-not-reset" on INTEL:
         reset = |v| v.silicon.fixed_control = FixedControl::new().with_interrupt(true).at(0);
 
-    /// No bit of an event select's upper half is reserved.
+    /// No bit of an event selector's upper half is reserved.
     "evtsel-high-bits-writable" on INTEL: reset = |v| v.rules().select |= !GENERAL;
-    /// One reserved bit of an event select, 62, can be set.
+    /// One reserved bit of an event selector, 62, can be set.
     "evtsel-bit-62-writable" on INTEL: reset = |v| v.rules().select |= 1 << 62;
     /// AnyThread can be set before version 3.
     "any-thread-at-version-2" on INTEL: reset = |v| v.rules().select |= SELECT.with_any_thread(true).into_bits();
@@ -31,18 +31,18 @@ faults! {
     "pin-control-reserved" on INTEL: reset = |v| v.rules().select &= !SELECT.with_pin_control(true).into_bits();
     /// The bit for adaptive PEBS can be set without PEBS.
     "adaptive-bit-without-pebs" on INTEL: reset = |v| v.rules().select |= SELECT.with_adaptive_record(true).into_bits();
-    /// A reserved bit of an event select is dropped, as on AMD, and does not fault.
+    /// A reserved bit of an event selector is dropped, as on AMD, and does not fault.
     "evtsel-reserved-dropped" on INTEL: write = |v, access, value| {
         v.write(access, if v.is_select(access) { value & v.silicon.rules.select } else { value })
     };
-    /// A write to an event select that faults has taken effect already.
+    /// A write to an event selector that faults has taken effect already.
     "faulting-evtsel-write-lands" on INTEL: write = |v, access, value| {
         if v.is_select(access) {
             v.write(access, value & v.silicon.rules.select);
         }
         v.write(access, value)
     };
-    /// An event select reads back without its counter mask.
+    /// An event selector reads back without its counter mask.
     "evtsel-read-truncated" on INTEL:
         read = |v, access| v.read(access).map(|value| if v.is_select(access) { value & !0xff00_0000 } else { value });
     /// Before Linux 5.18, every counter took IN_TXCP.
@@ -59,25 +59,25 @@ faults! {
         reset = |v| v.rules().fixed_control |= v.rules().fixed_control << 1 & 0x444;
     /// The upper half of the fixed counters' control is not reserved.
     "fixed-ctrl-high-bits-writable" on INTEL: reset = |v| v.rules().fixed_control |= !GENERAL;
-    /// The global control takes the bits of general counters that only the host has.
+    /// PERF_GLOBAL_CTRL takes the bits of general counters that only the host has.
     "global-ctrl-absent-general-writable" on INTEL:
         reset = |v| v.rules().global_control |= u64::from(v.host.offer.general_bits());
-    /// The global control takes the bits of three fixed counters, whichever exist.
+    /// PERF_GLOBAL_CTRL takes the bits of three fixed counters, whichever exist.
     "global-ctrl-absent-fixed-writable" on INTEL: reset = |v| v.rules().global_control |= 0b111 << 32;
-    /// The global control takes the bit for the top-down metrics, which the guest lacks.
+    /// PERF_GLOBAL_CTRL takes the bit for the top-down metrics, which the guest lacks.
     "global-ctrl-metrics-writable" on INTEL:
         reset = |v| v.rules().global_control |= GLOBAL.with_perf_metrics(true).into_bits();
-    /// The global control is checked against the reserved bits of the status.
+    /// PERF_GLOBAL_CTRL is checked against the reserved bits of the status.
     "global-ctrl-takes-status-bits" on INTEL: reset = |v| v.rules().global_control = v.rules().status_clear;
-    /// Reserved bits of the global control are dropped, as on AMD, and do not fault.
+    /// Reserved bits of PERF_GLOBAL_CTRL are dropped, as on AMD, and do not fault.
     "global-ctrl-reserved-dropped" on INTEL: write = |v, access, value| {
         v.write(access, if access.msr == msr::GLOBAL_CTRL { value & v.silicon.rules.global_control } else { value })
     };
-    /// The global control reads back only its lower half.
+    /// PERF_GLOBAL_CTRL reads back only its lower half.
     "global-ctrl-read-truncated" on INTEL: read = |v, access| {
         v.read(access).map(|value| if access.msr == msr::GLOBAL_CTRL { value & GENERAL } else { value })
     };
-    /// The guest can write the global status.
+    /// The guest can write PERF_GLOBAL_STATUS.
     "status-writable-by-guest" on INTEL:
         write = |v, access, value| v.write(access.swapped(access.by_guest(msr::GLOBAL_STATUS)), value);
     /// KVM lets a guest without the debug store clear that store's status bit.
@@ -90,7 +90,7 @@ faults! {
         reset = |v| v.rules().status_clear &= !GLOBAL.with_condition_changed(true).into_bits();
     /// Version 1 has a fixed-counter control.
     "fixed-ctrl-at-version-1" on INTEL:
-        read = |v, access| v.read(access).or((v.version() == 1 && access.msr == msr::FIXED_CTR_CTRL).then_some(0));
+        read = |v, access| v.read_or_zero(access, v.version() == 1 && access.msr == msr::FIXED_CTR_CTRL);
     /// The test for the global registers is off by one, so version 2 lacks them as KVM's version 1 does.
     "v2-has-no-global-ctrl" on INTEL:
         read = |v, access| v.read(access).filter(|_| v.version() != 2 || access.msr != msr::GLOBAL_CTRL);
@@ -139,7 +139,7 @@ faults! {
         Some(counter) => v.write_then(access, value, access.is_in(msr::PMC), |v| *v.value(counter) &= !(1 << 31)),
         None => v.write(access, value),
     };
-    /// A write to an event select clears its counter.
+    /// A write to an event selector clears its counter.
     "evtsel-write-clears-counter" on INTEL: write = |v, access, value| match v.register(access.msr) {
         Some(Register::Select(index)) => v.write_then(access, value, true, |v| *v.value(General(index)) = 0),
         _ => v.write(access, value),
@@ -156,7 +156,7 @@ faults! {
     };
     /// KVM's fallback for the first two absent counters covers all of them.
     "absent-counter-msrs-no-gp" on INTEL:
-        read = |v, access| v.read(access).or((access.is_in(msr::PMC) || access.is_in(msr::PERFEVTSEL)).then_some(0));
+        read = |v, access| v.read_or_zero(access, access.is_in(msr::PMC) || access.is_in(msr::PERFEVTSEL));
     /// The first two counters' registers fault when those counters are absent, which breaks old guests.
     "legacy-fallback-removed" on INTEL:
         read = |v, access| v.read(access).filter(|_| access.by_host || v.register(access.msr).is_some());
@@ -165,14 +165,14 @@ faults! {
         write =
             |v, access, value| v.write(access, value) || v.counter(access).is_none() && access.is_in(msr::FIXED_CTR);
     /// An Intel guest reaches AMD's core counters.
-    "intel-accepts-amd-msrs" on INTEL: read = |v, access| v.read(access).or(access.is_in(msr::AMD_CTR).then_some(0));
+    "intel-accepts-amd-msrs" on INTEL: read = |v, access| v.read_or_zero(access, access.is_in(msr::AMD_CTR));
 
     /// The guest may write IA32_PERF_CAPABILITIES with the value that it has.
     "perf-capabilities-writable-by-guest" on INTEL:
         write = |v, access, value| v.write(access.swapped(access.by_guest(msr::PERF_CAPABILITIES)), value);
     /// IA32_PERF_CAPABILITIES can be read without PDCM.
     "perf-capabilities-without-pdcm" on INTEL:
-        read = |v, access| v.read(access).or((access.msr == msr::PERF_CAPABILITIES).then_some(0));
+        read = |v, access| v.read_or_zero(access, access.msr == msr::PERF_CAPABILITIES);
     /// The guest reads the host's IA32_PERF_CAPABILITIES, whatever the VMM set.
     "host-capabilities-show-through" on INTEL: read = |v, access| match access.by_guest(msr::PERF_CAPABILITIES) {
         true => v.read(access).and(v.host.offer.capabilities.map(PerfCapabilities::into_bits)),

@@ -8,16 +8,17 @@ faults! {
     /// The list of registers to save ends at four general counters.
     "upper-counters-not-in-save-list" on INTEL:
         listed = |listed| listed.retain(|&msr| msr::PMC.index_of(msr).is_none_or(|index| index < 4));
-    /// The last event select is missing from the list of registers to save.
+    /// The last event selector is missing from the list of registers to save.
     "last-select-not-in-save-list" on INTEL: listed = |listed| listed.retain(|&msr| msr != msr::PERFEVTSEL.at(7));
     /// Fixed counter 2 is missing from the list of registers to save.
     "fixed-2-not-in-save-list" on INTEL: listed = |listed| listed.retain(|&msr| msr != msr::FIXED_CTR.at(2));
-    /// The global status is missing from the list of registers to save.
+    /// PERF_GLOBAL_STATUS is missing from the list of registers to save.
     "status-not-in-save-list" on INTEL: listed = |listed| listed.retain(|&msr| msr != msr::GLOBAL_STATUS);
-    /// The global control is missing from the list of registers to save.
+    /// PERF_GLOBAL_CTRL is missing from the list of registers to save.
     "global-ctrl-not-in-save-list" on INTEL: listed = |listed| listed.retain(|&msr| msr != msr::GLOBAL_CTRL);
     /// The host cannot read a listed register that this vCPU lacks.
-    "listed-absent-msr-unreadable" on INTEL: read = read_only_present;
+    "listed-absent-msr-unreadable" on INTEL:
+        read = |v, access| v.read(access.swapped(access.by_host && v.register(access.msr).is_none()));
     /// The host cannot write zero to a listed register that this vCPU lacks.
     "listed-absent-msr-refuses-zero" on INTEL:
         write = |v, access, value| v.write(access.swapped(access.by_host && v.register(access.msr).is_none()), value);
@@ -28,26 +29,26 @@ faults! {
     /// The host's write to a counter is sign-extended as the guest's is, so a restore loses the upper bits.
     "host-write-sign-extended" on INTEL:
         write = |v, access, value| v.write(access.swapped(access.by_host && v.counter(access).is_some()), value);
-    /// The host cannot restore the global status.
+    /// The host cannot restore PERF_GLOBAL_STATUS.
     "host-cannot-write-status" on INTEL:
         write = |v, access, value| access.msr != msr::GLOBAL_STATUS && v.write(access, value);
-    /// The host's write to the global status adds to it.
+    /// The host's write to PERF_GLOBAL_STATUS adds to it.
     "host-status-write-accumulates" on INTEL: write = |v, access, value| {
         v.write(access, if access.msr == msr::GLOBAL_STATUS { value | v.silicon.status } else { value })
     };
-    /// Before Linux 6.5, the host could set reserved bits of the global status.
+    /// Before Linux 6.5, the host could set reserved bits of PERF_GLOBAL_STATUS.
     "host-can-set-reserved-status" on INTEL: write = write_any_status;
-    /// The host can set reserved bits of an event select.
+    /// The host can set reserved bits of an event selector.
     "host-can-set-reserved-select" on INTEL:
         write = |v, access, value| v.write(access, value) || access.by_host && v.is_select(access);
-    /// The host can set reserved bits of the global control.
+    /// The host can set reserved bits of PERF_GLOBAL_CTRL.
     "host-can-set-reserved-global-ctrl" on INTEL:
         write = |v, access, value| v.write(access, value) || access.by_host && v.is(access, Register::GlobalControl);
     /// The host's write to the register that clears the status does clear it.
     "host-ovf-ctrl-write-clears-status" on INTEL:
         write =
             |v, access, value| v.write(access.swapped(access.by_host && v.is(access, Register::StatusClear)), value);
-    /// A restored event select is stored and not acted on, so its counter stands still.
+    /// A restored event selector is stored and not acted on, so its counter stands still.
     "restored-counter-not-restarted" on INTEL: write = restore_without_restart;
     /// A restored control of the fixed counters is stored and not acted on.
     "restored-fixed-counter-not-restarted" on INTEL:
@@ -60,7 +61,7 @@ faults! {
             }
             false => v.write(access, value),
         };
-    /// Restoring the global status raises an interrupt that the guest has had already.
+    /// Restoring PERF_GLOBAL_STATUS raises a PMI that the guest has had already.
     "restored-status-raises-pmi" on INTEL: write = |v, access, value| {
         v.write_then(access, value, access.by_host && access.msr == msr::GLOBAL_STATUS, |v| {
             v.silicon.pmi |= value != 0
@@ -151,11 +152,10 @@ faults! {
     };
     /// The clean-up of idle host events, after the vCPU was off its CPU, takes those of running counters too.
     "cleanup-stops-running-counters" on INTEL: pause = |v, pause| {
-        for slot in slots(if pause == Pause::UserSpace { 0 } else { v.running() }) {
-            v.silicon.swap_program(slot, Program::default());
-        }
+        let running = v.running();
+        v.stop(if pause == Pause::UserSpace { 0 } else { running });
     };
-    /// The global status is not saved at an exit to user space.
+    /// PERF_GLOBAL_STATUS is not saved at an exit to user space.
     "status-lost-on-user-exit" on INTEL: pause = |v, _| v.silicon.status = 0;
     /// A vCPU finds the counters of its VM's last one to run.
     "counters-shared-between-vcpus" on INTEL: switch = |from, to| share_counters(from, to, from.vm == to.vm);
@@ -169,17 +169,13 @@ faults! {
     };
     /// A vCPU finds the overflow status of the one before.
     "status-leaks-between-vcpus" on INTEL: switch = |from, to| to.silicon.status |= from.silicon.status;
-    /// A vCPU finds the global control of the one before.
+    /// A vCPU finds the PERF_GLOBAL_CTRL of the one before.
     "global-ctrl-leaks-between-vcpus" on INTEL:
         switch = |from, to| to.silicon.global_control = from.silicon.global_control;
     /// An overflow interrupts the next vCPU to run as well.
     "pmi-reaches-other-vcpu" on INTEL: switch = |from, to| {
         to.silicon.pmi |= from.silicon.status & from.programmed(|program| program.interrupt) != 0;
     };
-}
-
-pub(super) fn read_only_present(v: &mut Vpmu, access: Access) -> Option<u64> {
-    v.read(access.swapped(access.by_host && v.register(access.msr).is_none()))
 }
 
 pub(super) fn write_any_status(v: &mut Vpmu, access: Access, value: u64) -> bool {
@@ -192,9 +188,7 @@ pub(super) fn write_any_status(v: &mut Vpmu, access: Access, value: u64) -> bool
 
 pub(super) fn restore_without_restart(v: &mut Vpmu, access: Access, value: u64) -> bool {
     let Some(Register::Select(index)) = v.register(access.msr) else { return v.write(access, value) };
-    v.write_then(access, value, access.by_host, |v| {
-        v.silicon.swap_program(index.into(), Program::default());
-    })
+    v.write_then(access, value, access.by_host, |v| v.stop(1 << index))
 }
 
 pub(super) fn keep_state(v: &mut Vpmu, pmu: &Pmu) -> bool {

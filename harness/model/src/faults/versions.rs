@@ -39,22 +39,22 @@ faults! {
     "in-use-missing" on INTEL: read = |v, access| v.read(access).filter(|_| access.msr != msr::GLOBAL_INUSE);
     /// The in-use register exists before version 4.
     "in-use-before-version-4" on INTEL:
-        read = |v, access| v.read(access).or((access.msr == msr::GLOBAL_INUSE).then_some(0));
+        read = |v, access| v.read_or_zero(access, access.msr == msr::GLOBAL_INUSE);
     /// The in-use register goes by the enable bit, and not by the event number.
     "in-use-follows-enable" on INTEL:
         read = |v, access| in_use(v, access, v.programmed(|program| program.enabled) | !GENERAL);
     /// The in-use register leaves out the fixed counters.
     "in-use-omits-fixed" on INTEL: read = |v, access| in_use(v, access, !FIXED);
-    /// The in-use register never says that the interrupt is in use.
+    /// The in-use register never says that the PMI is in use.
     "in-use-omits-pmi" on INTEL: read = |v, access| in_use(v, access, GENERAL | FIXED);
     /// The in-use register can be written.
     "in-use-writable" on INTEL: write = |v, access, value| v.is(access, Register::InUse) || v.write(access, value);
 
-    /// KVM refuses the bit of IA32_DEBUGCTL that freezes the counters on an interrupt.
+    /// KVM refuses the bit of IA32_DEBUGCTL that freezes the counters on a PMI.
     "freeze-on-pmi-refused" on INTEL: reset = |v| v.rules().debug_control &= !FREEZE;
-    /// The bit that freezes the counters on an interrupt is accepted and ignored.
+    /// The bit that freezes the counters on a PMI is accepted and ignored.
     "freeze-on-pmi-ignored" on INTEL: overflow = |v, _| v.silicon.status &= !FROZEN;
-    /// Version 4 freezes the counters in the old way, by clearing the global control.
+    /// Version 4 freezes the counters in the old way, by clearing PERF_GLOBAL_CTRL.
     "legacy-freeze-at-version-4" on INTEL: reset = |v| v.rules().streamlined_freeze = false;
     /// Version 2 freezes the counters in the new way, through a status bit that it lacks.
     "streamlined-freeze-at-version-2" on INTEL: reset = |v| v.rules().streamlined_freeze = true;
@@ -62,7 +62,7 @@ faults! {
     "freeze-sticks" on INTEL: write = |v, access, value| {
         v.write(access, if access.msr == msr::GLOBAL_OVF_CTRL { value & !FROZEN } else { value })
     };
-    /// An overflow without an interrupt freezes the counters too.
+    /// An overflow without a PMI freezes the counters too.
     "freeze-without-pmi" on INTEL: overflow = |v, _| {
         if v.version() >= 4 && v.silicon.debug_control.freeze_counters_on_pmi() {
             v.silicon.status |= FROZEN;
@@ -72,11 +72,8 @@ faults! {
     /// The bitmap of fixed counters in ECX is ignored at version 5.
     "fixed-bitmap-ignored-at-version-5" on INTEL: reset = |v| v.emulate(|pmu, _| pmu.fixed_mask = 0);
     /// From version 5, only the bitmap in ECX says which fixed counters exist, and the count in EDX does not.
-    "fixed-count-ignored-at-version-5" on INTEL: reset = |v| {
-        if v.version() >= 5 {
-            v.emulate(|pmu, _| pmu.fixed.count = 0)
-        }
-    };
+    "fixed-count-ignored-at-version-5" on INTEL:
+        reset = |v| v.emulate_if(v.version() >= 5, |pmu, _| pmu.fixed.count = 0);
     /// The holes in a bitmap of fixed counters are filled.
     "sparse-fixed-counters-filled" on CLEARWATER: reset = |v| {
         let highest = 32 - v.silicon.pmu.fixed_bits().leading_zeros();
@@ -118,11 +115,8 @@ faults! {
         }
     };
     /// Fixed counter 6 counts core cycles.
-    "fixed-6-counts-cycles" on CLEARWATER: program = |_, counter, program| {
-        if counter == Fixed(6) {
-            program.event = Some(Event::CoreCycles)
-        }
-    };
+    "fixed-6-counts-cycles" on CLEARWATER:
+        program = |_, counter, program| program.count_if(counter == Fixed(6), Some(Event::CoreCycles));
     /// The overflow of fixed counters 4 to 6 is lost.
     "new-fixed-overflow-lost" on CLEARWATER: overflow = |v, overflow| v.lose(overflow, FIXED << 4);
     /// Fixed counters 4 to 6 are missing from the list of registers to save.
@@ -131,8 +125,8 @@ faults! {
 
     /// The aliases from MSR 0x1900 exist before version 6.
     "v6-aliases-before-version-6" on INTEL:
-        read = |v, access| v.read(access).or((v.version() < 6 && access.is_in(msr::V6_GP_CTR)).then_some(0));
-    /// The event selects have no aliases at version 6.
+        read = |v, access| v.read_or_zero(access, v.version() < 6 && access.is_in(msr::V6_GP_CTR));
+    /// The event selectors have no aliases at version 6.
     "v6-select-alias-missing" on INTEL:
         write = |v, access, value| !access.is_in(msr::V6_GP_CFG_A) && v.write(access, value);
     /// A write through a counter's version 6 alias is sign-extended from bit 31.
@@ -149,8 +143,8 @@ faults! {
     };
     /// The version 6 aliases of counters that do not exist read zero.
     "v6-alias-of-absent-counter" on INTEL:
-        read = |v, access| v.read(access).or((v.version() >= 6 && access.is_in(msr::V6_GP_CTR)).then_some(0));
-    /// A write to a select's version 6 alias is stored, and the counter goes on as it was.
+        read = |v, access| v.read_or_zero(access, v.version() >= 6 && access.is_in(msr::V6_GP_CTR));
+    /// A write to an event selector's version 6 alias is stored, and the counter goes on as it was.
     "v6-select-alias-not-acted-on" on INTEL: write = |v, access, value| {
         let index = msr::V6_GP_CFG_A.index_of(access.msr).filter(|_| v.is_select(access));
         let Some(index) = index else { return v.write(access, value) };
@@ -175,7 +169,7 @@ faults! {
     "equal-flag-dropped" on INTEL: program = |_, _, program| program.equal = false;
     /// The top-down metrics can be read although IA32_PERF_CAPABILITIES denies them.
     "metrics-without-capability" on INTEL:
-        read = |v, access| v.read(access).or((access.msr == msr::PERF_METRICS).then_some(0));
+        read = |v, access| v.read_or_zero(access, access.msr == msr::PERF_METRICS);
 }
 
 pub(super) fn overwrite_status(v: &mut Vpmu, access: Access, value: u64) -> bool {

@@ -3,25 +3,28 @@
 
 mod bus;
 pub(crate) mod filter;
+mod hooks;
+mod lbr;
 mod msrs;
-mod records;
+mod pebs;
 mod vcpu;
 mod vpmu;
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+pub use hooks::Fault;
+pub(crate) use hooks::Hooks;
+pub(crate) use lbr::Transfer;
 pub(crate) use msrs::Access;
 use pmucheck_guest::x86::{Capacity, Errno, EventFilter, MsrFilter, Payload, Platform, Services, Start};
 use pmucheck_machine::{self as machine, Exit, Machine};
 use pmucheck_profiles::registers::PerfCapabilities;
 use pmucheck_profiles::{AmdFeatures, Msr, Pmu};
-pub(crate) use records::Transfer;
 use vcpu::Vcpu;
 pub(crate) use vpmu::{Emulated, Overflow, Pause, Rdpmc, Vpmu};
 
 use crate::cpu::Cache;
-use crate::faults::{Fault, Hooks};
 use crate::memory::Memory;
 use crate::noise::{Noise, Surroundings};
 
@@ -77,9 +80,16 @@ pub struct Model {
 
 /// All of `cpu`, less the features that the model does not have.
 fn offer(cpu: &Pmu) -> Pmu {
+    // Like KVM, it withholds adaptive PEBS.
     let kept = |all: PerfCapabilities| {
-        let plain = PerfCapabilities::new().with_full_width_writes(all.full_width_writes());
-        records::offered(cpu, plain)
+        let kept_if = |has_feature| if has_feature { all } else { PerfCapabilities::new() };
+        let (lbr, pebs) = (kept_if(cpu.lbr_stack().is_some()), kept_if(cpu.pebs().is_some()));
+        PerfCapabilities::new()
+            .with_full_width_writes(all.full_width_writes())
+            .with_lbr_format(lbr.lbr_format())
+            .with_pebs_format(pebs.pebs_format())
+            .with_pebs_trap(pebs.pebs_trap())
+            .with_pebs_arch_registers(pebs.pebs_arch_registers())
     };
     let lbr = cpu.lbr_stack().and(cpu.lbr);
     let amd = AmdFeatures { memory_controller_counters: 0, lbr_depth: 0, ..cpu.amd };
@@ -89,11 +99,9 @@ fn offer(cpu: &Pmu) -> Pmu {
 impl Model {
     /// A hypervisor on a CPU with the PMU `cpu`.
     pub fn new(cpu: &Pmu, options: Options) -> Self {
-        let (offer, hooks) = (offer(cpu), options.fault.map_or(&Hooks::NONE, |fault| &fault.hooks));
+        let (offer, hooks) = (offer(cpu), options.fault.map_or(&Hooks::CORRECT, |fault| &fault.hooks));
         let mut listed = msrs::listed(&offer);
-        if let Some(edit) = hooks.listed {
-            edit(&mut listed);
-        }
+        (hooks.listed)(&mut listed);
         let surroundings = options.noise.map(|seed| Surroundings::new(seed, &offer));
         let at_once = surroundings.map_or(Capacity::of(&offer), |surroundings| surroundings.at_once);
         Self {
@@ -135,10 +143,10 @@ impl Model {
 
     /// Runs `vcpu` for at most `limit` instructions.
     fn run_for(&mut self, vcpu: machine::Vcpu, limit: u64) -> Result<Option<Exit>> {
-        if let (Some(leak), Some(last)) = (self.host.hooks.switch, self.last_run.replace(vcpu.0))
+        if let Some(last) = self.last_run.replace(vcpu.0)
             && let Ok([from, to]) = self.vcpus.get_disjoint_mut([last, vcpu.0])
         {
-            leak(&mut from.pmu, &mut to.pmu);
+            (self.host.hooks.switch)(&mut from.pmu, &mut to.pmu);
         }
         self.vcpus[vcpu.0].run(&mut self.memory, &mut self.decoded, limit)
     }
@@ -193,11 +201,11 @@ impl Machine for Model {
     }
 
     fn get_msr(&mut self, vcpu: machine::Vcpu, msr: Msr) -> Result<Option<u64>> {
-        Ok(self.pmu(vcpu).on_read(Access { msr, by_host: true }))
+        Ok((self.host.hooks.read)(self.pmu(vcpu), Access { msr, by_host: true }))
     }
 
     fn set_msr(&mut self, vcpu: machine::Vcpu, msr: Msr, value: u64) -> Result<bool> {
-        Ok(self.pmu(vcpu).on_write(Access { msr, by_host: true }, value))
+        Ok((self.host.hooks.write)(self.pmu(vcpu), Access { msr, by_host: true }, value))
     }
 
     fn listed_msrs(&self) -> Vec<Msr> {
@@ -205,10 +213,7 @@ impl Machine for Model {
     }
 
     fn set_cpuid(&mut self, vcpu: machine::Vcpu, pmu: &Pmu) -> Result<bool> {
-        Ok(match self.host.hooks.set_cpuid {
-            Some(faulty) => faulty(self.pmu(vcpu), pmu),
-            None => self.pmu(vcpu).set_cpuid(pmu),
-        })
+        Ok((self.host.hooks.set_cpuid)(self.pmu(vcpu), pmu))
     }
 
     fn copy_cpu_state(&mut self, from: machine::Vcpu, to: machine::Vcpu) -> Result<()> {
@@ -218,13 +223,13 @@ impl Machine for Model {
     }
 
     fn move_to_other_cpu(&mut self, vcpu: machine::Vcpu) -> Result<()> {
-        self.pmu(vcpu).on_pause(Pause::Move);
+        (self.host.hooks.pause)(self.pmu(vcpu), Pause::Move);
         Ok(())
     }
 
     fn disable_pmu(&mut self, vm: machine::Vm) -> Errno {
         if self.pmus_of(vm).next().is_some() {
-            return self.host.hooks.late_disable.unwrap_or(Errno::INVALID);
+            return self.host.hooks.late_disable;
         }
         self.vms[vm.0].pmu_disabled = true;
         Errno::NONE
@@ -233,16 +238,13 @@ impl Machine for Model {
     fn set_event_filter(&mut self, vm: machine::Vm, filter: &EventFilter) -> Errno {
         let (hooks, vendor) = (self.host.hooks, self.host.offer.vendor);
         let mut installed = self.vms[vm.0].events.as_deref().cloned();
-        let errno = match hooks.install_filter {
-            Some(faulty) => faulty(&mut installed, filter.clone(), vendor),
-            None => filter::install(&mut installed, filter.clone(), vendor),
-        };
+        let errno = (hooks.install_filter)(&mut installed, filter.clone(), vendor);
+        if let (Errno::NONE, Some(filter)) = (errno, &mut installed) {
+            (hooks.filter_entries)(&mut filter.entries);
+        }
         let installed = installed.map(Arc::new);
         for pmu in self.pmus_of(vm) {
-            match hooks.apply_filter {
-                Some(faulty) => faulty(pmu, installed.clone()),
-                None => pmu.apply_filter(installed.clone()),
-            }
+            (hooks.apply_filter)(pmu, installed.clone());
         }
         self.vms[vm.0].events = installed;
         errno

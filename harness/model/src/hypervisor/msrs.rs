@@ -43,20 +43,6 @@ impl Vpmu {
         self.silicon.register(msr).ok()
     }
 
-    pub fn on_read(&mut self, access: Access) -> Option<u64> {
-        match self.host.hooks.read {
-            Some(faulty) => faulty(self, access),
-            None => self.read(access),
-        }
-    }
-
-    pub fn on_write(&mut self, access: Access, value: u64) -> bool {
-        match self.host.hooks.write {
-            Some(faulty) => faulty(self, access, value),
-            None => self.write(access, value),
-        }
-    }
-
     /// None for #GP, or for a refused ioctl.
     pub fn read(&self, Access { msr, by_host }: Access) -> Option<u64> {
         if !by_host && self.policy.msrs.denied_reads.contains(&msr) {
@@ -126,7 +112,7 @@ impl Vpmu {
             return false;
         }
         self.claimed.capabilities = Some(wanted);
-        self.on_reset();
+        self.reset();
         true
     }
 }

@@ -7,7 +7,7 @@ use pmucheck_machine::Exit;
 use pmucheck_profiles::Msr;
 
 use super::bus::GuestBus;
-use super::{Access, Emulated, Overflow, Pause, Rdpmc, Transfer, Vpmu};
+use super::{Access, Emulated, Hooks, Overflow, Pause, Rdpmc, Transfer, Vpmu};
 use crate::apic::Apic;
 use crate::cpu::{Cache, Cpu, Op, RAX, RBX, RCX, RDX, Trap, decode};
 use crate::memory::Memory;
@@ -21,6 +21,7 @@ const EXIT_TICKS: u64 = 1_000;
 
 pub struct Vcpu {
     pub pmu: Vpmu,
+    hooks: &'static Hooks,
     cpu: Cpu,
     apic: Apic,
     noise: Option<Noise>,
@@ -33,7 +34,8 @@ pub struct Vcpu {
 
 impl Vcpu {
     pub fn new(pmu: Vpmu, noise: Option<Noise>, start: Start) -> Self {
-        Self { pmu, cpu: Cpu::at(start), apic: Apic::default(), noise, now: 0, halted: false, hypercall: None }
+        let (hooks, cpu) = (pmu.host.hooks, Cpu::at(start));
+        Self { pmu, hooks, cpu, apic: Apic::default(), noise, now: 0, halted: false, hypercall: None }
     }
 
     pub fn take_over(&mut self, other: &mut Self) {
@@ -74,7 +76,7 @@ impl Vcpu {
 
     fn complete_hypercall(&mut self) {
         if let Some(emulated) = self.hypercall.take() {
-            self.pmu.on_pause(Pause::UserSpace);
+            (self.hooks.pause)(&mut self.pmu, Pause::UserSpace);
             self.emulated(emulated);
         }
     }
@@ -134,13 +136,16 @@ impl Vcpu {
         }
         self.cpu.rip = outcome?.unwrap_or(op.next);
         if let Some(branch) = branch {
-            self.pmu.on_transfer(Transfer { branch, live, user: self.cpu.ring() != 0, emulated: exited });
+            (self.hooks.transfer)(
+                &mut self.pmu,
+                Transfer { branch, live, user: self.cpu.ring() != 0, emulated: exited },
+            );
             self.notice_overflow(exited);
         }
         if self.pmu.silicon.pebs_due() {
             let Cpu { general, flags, rip: next_ip, .. } = self.cpu;
             let state = CpuState { general, flags: flags.into(), next_ip, eventing_ip: from, time_stamp: self.now };
-            self.pmu.on_sample(memory, state);
+            (self.hooks.sample)(&mut self.pmu, memory, state);
             self.notice_overflow(exited);
         }
         Ok(())
@@ -161,20 +166,20 @@ impl Vcpu {
         let access = Access { msr: Msr(ecx), by_host: false };
         match op.mnemonic {
             Mnemonic::Cpuid => {
-                let registers = pmu.on_cpuid(cpu.general[RAX] as u32, ecx).map(u64::from);
+                let registers = pmu.cpuid(cpu.general[RAX] as u32, ecx).map(u64::from);
                 [cpu.general[RAX], cpu.general[RBX], cpu.general[RCX], cpu.general[RDX]] = registers;
             }
             Mnemonic::Rdpmc => {
                 let rdpmc = Rdpmc { ecx, user: cpu.ring() != 0, permitted: cpu.may_read_counters(), forced };
-                cpu.set_pair(pmu.on_rdpmc(rdpmc).ok_or(Trap::GeneralProtection)?);
+                cpu.set_pair((self.hooks.rdpmc)(pmu, rdpmc).ok_or(Trap::GeneralProtection)?);
             }
             Mnemonic::Rdmsr => {
                 cpu.require_ring_0()?;
-                cpu.set_pair(pmu.on_read(access).ok_or(Trap::GeneralProtection)?);
+                cpu.set_pair((self.hooks.read)(pmu, access).ok_or(Trap::GeneralProtection)?);
             }
             Mnemonic::Wrmsr => {
                 cpu.require_ring_0()?;
-                pmu.on_write(access, cpu.pair()).then_some(()).ok_or(Trap::GeneralProtection)?;
+                (self.hooks.write)(pmu, access, cpu.pair()).then_some(()).ok_or(Trap::GeneralProtection)?;
             }
             Mnemonic::Hlt => self.halted = cpu.require_ring_0().map(|()| true)?,
             _ if op.immediate == u64::from(protocol::PORT) => cpu.require_io_privilege()?,
@@ -186,7 +191,7 @@ impl Vcpu {
     fn emulated(&mut self, emulated: Emulated) {
         self.pmu.silicon.drain();
         self.notice_overflow(false);
-        self.pmu.on_emulated(emulated);
+        (self.hooks.emulated)(&mut self.pmu, emulated);
         self.notice_overflow(true);
         self.exit(emulated.user);
     }
@@ -198,7 +203,7 @@ impl Vcpu {
         self.pmu.silicon.drain();
         let live = self.pmu.silicon.live(user, self.pmu.mode);
         if noise.exit(&mut self.pmu.silicon, live) {
-            self.pmu.on_interrupt(&mut self.apic);
+            (self.hooks.pmi)(&mut self.pmu, &mut self.apic);
         }
         self.notice_overflow(false);
     }
@@ -207,13 +212,13 @@ impl Vcpu {
     fn notice_overflow(&mut self, emulated: bool) {
         if self.pmu.silicon.wrapped != 0 {
             let counters = std::mem::take(&mut self.pmu.silicon.wrapped);
-            self.pmu.on_overflow(Overflow { counters, emulated });
+            (self.hooks.overflow)(&mut self.pmu, Overflow { counters, emulated });
             if !emulated && let Some(noise) = &mut self.noise {
                 noise.hold_back(&mut self.pmu.silicon, counters);
             }
         }
         if self.pmu.silicon.take_pmi() {
-            self.pmu.on_interrupt(&mut self.apic);
+            (self.hooks.pmi)(&mut self.pmu, &mut self.apic);
         }
     }
 
@@ -230,7 +235,7 @@ impl Vcpu {
         } else if self.halted {
             let Some(deadline) = self.apic.deadline else { return Some(Exit::TimedOut) };
             self.now = deadline;
-            self.pmu.on_pause(Pause::Halt);
+            (self.hooks.pause)(&mut self.pmu, Pause::Halt);
             self.notice_overflow(false);
             return self.take_interrupt(memory);
         } else {
@@ -254,7 +259,7 @@ impl Vcpu {
         let from = std::mem::replace(&mut cpu.rip, handler);
         let (branch, live) =
             (Branch { kind: BranchKind::Far, from, to: handler, taken: true }, silicon.live(false, *mode));
-        self.pmu.on_transfer(Transfer { branch, live, user: false, emulated: false });
+        (self.hooks.transfer)(&mut self.pmu, Transfer { branch, live, user: false, emulated: false });
         None
     }
 }

@@ -1,18 +1,16 @@
 //! One vCPU's PMU: the silicon that its CPUID describes, and what the hypervisor adds.
-//!
-//! A method named `on_*` is where a seeded fault may step in. The method that it otherwise calls is the correct one.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use iced_x86::Mnemonic;
 use pmucheck_guest::x86::EventFilter;
 use pmucheck_machine::Vm;
 use pmucheck_profiles::cpuid::{LeafId, Registers};
-use pmucheck_profiles::{Counter, Event, Leaves, Pmu};
+use pmucheck_profiles::{Counter, Event, Leaves, Msr, Pmu};
 
 use super::{Host, Policy, filter};
 use crate::apic::Apic;
-use crate::faults::Memo;
 use crate::silicon::{Branch, Live, Mode, Program, Silicon, counter_at, slots};
 
 pub(crate) struct Vpmu {
@@ -30,6 +28,15 @@ pub(crate) struct Vpmu {
     leaves: Leaves,
 }
 
+/// What a fault remembers.
+#[derive(Default)]
+pub(crate) struct Memo {
+    /// By a counter's slot, or under 0 if it is about no counter.
+    pub notes: BTreeMap<usize, u64>,
+    /// The last value that was written to a register.
+    pub written: BTreeMap<Msr, u64>,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Rdpmc {
     pub ecx: u32,
@@ -45,7 +52,7 @@ pub(crate) struct Emulated {
     pub mnemonic: Mnemonic,
     pub branch: Option<Branch>,
     pub user: bool,
-    /// Whether it had the forced-emulation prefix.
+    /// Whether it had the forced emulation prefix.
     pub forced: bool,
     pub faulted: bool,
 }
@@ -72,7 +79,7 @@ impl Vpmu {
         let memo = Memo::default();
         let mut pmu =
             Self { host, vm, index, policy, claimed, silicon, mode: Mode::Plain, has_run: false, memo, leaves };
-        pmu.on_reset();
+        pmu.reset();
         pmu
     }
 
@@ -104,11 +111,9 @@ impl Vpmu {
         }
     }
 
-    pub fn on_reset(&mut self) {
+    pub fn reset(&mut self) {
         self.reset_as(&self.granted());
-        if let Some(spoil) = self.host.hooks.reset {
-            spoil(self);
-        }
+        (self.host.hooks.reset)(self);
     }
 
     /// KVM_SET_CPUID2 resets the PMU. Once the vCPU has run, it may only repeat itself.
@@ -119,15 +124,13 @@ impl Vpmu {
             return claimed.leaves() == self.leaves;
         }
         (self.leaves, self.claimed) = (claimed.leaves(), claimed);
-        self.on_reset();
+        self.reset();
         true
     }
 
-    pub fn on_cpuid(&self, leaf: u32, subleaf: u32) -> Registers {
+    pub fn cpuid(&self, leaf: u32, subleaf: u32) -> Registers {
         let mut registers = self.leaves.read(leaf, subleaf);
-        if let Some(spoil) = self.host.hooks.cpuid {
-            spoil(self, LeafId::new(leaf, subleaf), &mut registers);
-        }
+        (self.host.hooks.cpuid)(self, LeafId::new(leaf, subleaf), &mut registers);
         registers
     }
 
@@ -148,10 +151,8 @@ impl Vpmu {
         for slot in slots(self.silicon.rules.counters) {
             let counter = counter_at(slot);
             let mut program = self.silicon.decode(counter);
-            program.enabled &= self.policy.events.as_ref().is_none_or(|filter| match self.host.hooks.allows {
-                Some(faulty) => faulty(self, filter, counter),
-                None => self.allows(filter, counter),
-            });
+            program.enabled &=
+                self.policy.events.as_ref().is_none_or(|filter| (self.host.hooks.allows)(self, filter, counter));
             if let Some(spoil) = self.host.hooks.program {
                 spoil(self, counter, &mut program);
             }
@@ -159,29 +160,15 @@ impl Vpmu {
         }
     }
 
-    pub fn on_rdpmc(&mut self, rdpmc: Rdpmc) -> Option<u64> {
-        match self.host.hooks.rdpmc {
-            Some(faulty) => faulty(self, rdpmc),
-            None => self.rdpmc(rdpmc),
-        }
-    }
-
     pub fn rdpmc(&self, rdpmc: Rdpmc) -> Option<u64> {
         self.silicon.rdpmc(rdpmc.ecx).filter(|_| rdpmc.permitted)
-    }
-
-    pub fn on_emulated(&mut self, emulated: Emulated) {
-        match self.host.hooks.emulated {
-            Some(faulty) => faulty(self, emulated),
-            None => self.count_emulated(emulated),
-        }
     }
 
     /// KVM counts an instruction once it has taken effect: the WRMSR that starts a counter is counted, and the one
     /// that stops it is not.
     pub fn count_emulated(&mut self, emulated: Emulated) {
         let live = self.silicon.live(emulated.user, self.mode);
-        self.count_emulated_on(live, emulated, |program| program.counter_mask <= 1 && !program.invert);
+        self.count_emulated_on(live, emulated, Program::counts_each_event);
     }
 
     /// Adds the instruction, and its branch, to those of the `live` counters whose programs are `suitable`.
@@ -199,29 +186,9 @@ impl Vpmu {
         }
     }
 
-    /// The silicon has set the status and asked for the interrupt.
-    pub fn on_overflow(&mut self, overflow: Overflow) {
-        if let Some(spoil) = self.host.hooks.overflow {
-            spoil(self, overflow);
-        }
-    }
-
-    pub fn on_interrupt(&mut self, apic: &mut Apic) {
-        match self.host.hooks.interrupt {
-            Some(faulty) => faulty(self, apic),
-            None => self.interrupt(apic),
-        }
-    }
-
     /// Only Intel's APIC masks the entry on delivery.
-    pub fn interrupt(&self, apic: &mut Apic) {
+    pub fn deliver_pmi(&self, apic: &mut Apic) {
         apic.request(apic.lvtpc);
         apic.lvtpc.set_masked(apic.lvtpc.masked() || self.claimed.is_intel());
-    }
-
-    pub fn on_pause(&mut self, pause: Pause) {
-        if let Some(spoil) = self.host.hooks.pause {
-            spoil(self, pause);
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! Last branch records, legacy and architectural.
+//! LBR, legacy and architectural.
 
 use pmucheck_profiles::lbr::{BranchClass, Flag, LbrControl, LbrInfo, LbrSelect, MISPREDICTED, Stack, Target};
 use pmucheck_profiles::registers::Global;
@@ -6,7 +6,7 @@ use pmucheck_profiles::{Event, Msr, low_bits, msr};
 
 use super::{Branch, BranchKind, Live, Refusal, Silicon};
 
-/// What every record gives as the time since the one before it.
+/// What every LBR entry gives as the time since the one before it.
 const CYCLES: u16 = 3;
 const CALL_BYTES: u64 = 5;
 
@@ -24,7 +24,7 @@ pub(crate) enum LbrRegister {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Records {
+pub(crate) struct LbrState {
     pub stack: Stack,
     /// In the order of their registers.
     pub entries: Vec<[u64; 3]>,
@@ -33,7 +33,7 @@ pub(crate) struct Records {
     pub control: LbrControl,
 }
 
-impl Records {
+impl LbrState {
     pub fn new(stack: Stack) -> Self {
         let entries = vec![[0; 3]; stack.depth().into()];
         Self { stack, entries, top: 0, select: LbrSelect::new(), control: LbrControl::new() }
@@ -140,17 +140,17 @@ impl Silicon {
     /// Whether branches are being recorded. Only `wrmsr` can make this true.
     #[inline]
     pub fn is_recording(&self) -> bool {
-        let is_enabled = |records: &Records| match records.stack.is_architectural {
-            true => records.control.enable(),
+        let is_enabled = |lbr: &LbrState| match lbr.stack.is_architectural {
+            true => lbr.control.enable(),
             false => self.debug_control.lbr(),
         };
-        self.records.as_ref().is_some_and(is_enabled) && !Global::from_bits(self.status).lbr_frozen()
+        self.lbr.as_ref().is_some_and(is_enabled) && !Global::from_bits(self.status).lbr_frozen()
     }
 
-    /// Offers the records a branch, taken or not, or an interrupt's delivery as a far branch. Call it after
+    /// Offers the LBR a branch, taken or not, or an interrupt's delivery as a far branch. Call it after
     /// [`Self::retire`], with the same `live`. `user` is the ring in which the branch ends.
     #[inline]
-    pub fn record(&mut self, live: Live, branch: Branch, user: bool) {
+    pub fn record_branch(&mut self, live: Live, branch: Branch, user: bool) {
         if self.is_recording() {
             self.insert(live, branch, user);
         }
@@ -162,15 +162,15 @@ impl Silicon {
             0 => self.pipeline.mispredicts(branch),
             _ => std::mem::take(&mut self.pipeline.mispredicted),
         };
-        let Some(records) = self.records.as_mut().filter(|it| branch.taken && it.admits(branch.kind, user)) else {
+        let Some(lbr) = self.lbr.as_mut().filter(|it| branch.taken && it.admits(branch.kind, user)) else {
             return;
         };
-        let keeps_call_stack = records.select.call_stack() || records.control.call_stack();
+        let keeps_call_stack = lbr.select.call_stack() || lbr.control.call_stack();
         match branch.kind {
-            BranchKind::Return if keeps_call_stack => records.pop(),
+            BranchKind::Return if keeps_call_stack => lbr.pop(),
             BranchKind::Call if keeps_call_stack && branch.to == branch.from + CALL_BYTES => {}
             _ => {
-                records.push(branch, mispredicted);
+                lbr.push(branch, mispredicted);
                 self.count(live, Event::LbrInserts, 1);
             }
         }

@@ -2,7 +2,7 @@
 //!
 //! A CPU calls [`Silicon::live`] before an instruction and [`Silicon::retire`] after it, and may skip both while
 //! [`Silicon::is_idle`]. An instruction that faults or exits never retires. After that come
-//! [`Silicon::record`] for a branch, and [`Silicon::write_pebs`] if [`Silicon::pebs_due`].
+//! [`Silicon::record_branch`] for a branch, and [`Silicon::write_pebs`] if [`Silicon::pebs_due`].
 
 mod lbr;
 mod pebs;
@@ -15,15 +15,13 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-pub(crate) use lbr::{LbrRegister, Records};
-use pebs::Sampling;
+pub(crate) use lbr::{LbrRegister, LbrState};
 pub use pebs::{CpuState, LinearMemory};
 pub use pipeline::{Branch, BranchKind, Retired, Work};
 use pipeline::{Pipeline, Tally};
 use pmucheck_profiles::registers::{DebugControl, Global, MiscEnable};
 use pmucheck_profiles::{Counter, Event, Msr, Pmu};
 pub(crate) use program::Program;
-pub use registers::Refusal;
 pub(crate) use registers::Register;
 pub(crate) use rules::Rules;
 
@@ -38,6 +36,15 @@ pub enum Mode {
     Plain,
     Host,
     Guest,
+}
+
+/// Why an access to an MSR has no result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// It raises #GP.
+    Fault,
+    /// The address is none of the PMU's.
+    Foreign,
 }
 
 /// The counters that count an instruction, as bits of the global registers.
@@ -63,6 +70,24 @@ struct Armed {
     by_cycle: u64,
 }
 
+/// The state of PEBS. The masks have the bits of the global registers.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct PebsState {
+    pub enabled: u64,
+    pub area: u64,
+    pub armed: u64,
+    pub due: u64,
+    /// How far an armed counter gets before an event triggers it, beyond the least that the manual allows.
+    pub skid: u64,
+}
+
+impl PebsState {
+    pub fn disarm(&mut self, counters: u64) {
+        self.armed &= !counters;
+        self.due &= !counters;
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Silicon {
     pub(crate) pmu: Pmu,
@@ -75,8 +100,8 @@ pub struct Silicon {
     pub(crate) misc_enable: MiscEnable,
     /// Registers that hold a value and do nothing else.
     pub(crate) inert: BTreeMap<Msr, u64>,
-    pub(crate) records: Option<Records>,
-    pub(crate) sampling: Sampling,
+    pub(crate) lbr: Option<LbrState>,
+    pub(crate) pebs: PebsState,
     pub(crate) pipeline: Pipeline,
     pub(crate) pmi: bool,
     /// The counters that have wrapped since a hypervisor last looked.
@@ -84,7 +109,7 @@ pub struct Silicon {
     armed: Armed,
     /// The counters that saw the cycle that is still open.
     watching: Live,
-    /// A WRMSR to an event select is itself counted under the program that it replaces.
+    /// A WRMSR to an event selector is itself counted under the program that it replaces.
     outgoing: Option<(usize, Program)>,
 }
 
@@ -118,8 +143,8 @@ impl Silicon {
             debug_control: DebugControl::new(),
             misc_enable: misc_enable.with_bts_unavailable(true).with_pebs_unavailable(!rules.has_pebs),
             inert: BTreeMap::new(),
-            records: pmu.lbr_stack().map(Records::new),
-            sampling: Sampling::default(),
+            lbr: pmu.lbr_stack().map(LbrState::new),
+            pebs: PebsState::default(),
             pipeline: Pipeline::new(pmu),
             pmi: false,
             wrapped: 0,
@@ -220,8 +245,8 @@ impl Silicon {
 
     #[inline]
     pub(crate) fn add(&mut self, slot: usize, count: u64) {
-        if self.sampling.armed >> slot & 1 == 1 && count > 0 && self.units[slot].value >= self.sampling.skid {
-            self.sampling.due |= 1 << slot;
+        if self.pebs.armed >> slot & 1 == 1 && count > 0 && self.units[slot].value >= self.pebs.skid {
+            self.pebs.due |= 1 << slot;
         }
         let maximum = self.rules.maximum[slot / 32];
         let (sum, carried) = self.units[slot].value.overflowing_add(count);
@@ -236,8 +261,8 @@ impl Silicon {
         if self.pmu.has_global_registers() {
             self.status |= 1 << slot;
         }
-        if self.sampling.enabled >> slot & 1 == 1 {
-            self.sampling.armed |= 1 << slot;
+        if self.pebs.enabled >> slot & 1 == 1 {
+            self.pebs.armed |= 1 << slot;
         } else if self.units[slot].program.interrupt {
             self.raise_pmi();
         }
@@ -247,15 +272,15 @@ impl Silicon {
     /// earlier versions clear the enable bits.
     pub(crate) fn raise_pmi(&mut self) {
         self.pmi = true;
-        let (counters, records) = (self.debug_control.freeze_counters_on_pmi(), self.debug_control.freeze_lbr_on_pmi());
+        let (counters, lbr) = (self.debug_control.freeze_counters_on_pmi(), self.debug_control.freeze_lbr_on_pmi());
         if self.rules.streamlined_freeze {
-            self.status |= Global::new().with_counters_frozen(counters).with_lbr_frozen(records).into_bits();
+            self.status |= Global::new().with_counters_frozen(counters).with_lbr_frozen(lbr).into_bits();
             return;
         }
         if counters {
             self.global_control = 0;
         }
-        if records {
+        if lbr {
             self.debug_control.set_lbr(false);
         }
     }
@@ -277,11 +302,11 @@ impl Unit {
     /// What `length` cycles, each with the events in `cycle`, add under a counter mask or edge detection.
     fn matching_cycles(&mut self, length: u32, cycle: &Tally) -> u32 {
         let holds = self.program.holds_in(cycle);
-        let held = std::mem::replace(&mut self.asserted, holds);
+        let was_asserted = std::mem::replace(&mut self.asserted, holds);
         match (holds, self.program.edge) {
             (false, _) => 0,
             (true, false) => length,
-            (true, true) => (!held).into(),
+            (true, true) => (!was_asserted).into(),
         }
     }
 }

@@ -24,48 +24,30 @@ pub struct CpuState {
     pub time_stamp: u64,
 }
 
-/// The masks have the bits of the global registers.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Sampling {
-    pub enabled: u64,
-    pub area: u64,
-    pub armed: u64,
-    pub due: u64,
-    /// How far an armed counter gets before an event triggers it, beyond the least that the manual allows.
-    pub skid: u64,
-}
-
-impl Sampling {
-    pub fn disarm(&mut self, counters: u64) {
-        self.armed &= !counters;
-        self.due &= !counters;
-    }
-}
-
 impl Silicon {
     /// Whether [`Self::write_pebs`] must run before the next instruction.
     #[inline]
     pub fn pebs_due(&self) -> bool {
-        self.sampling.due != 0 && self.sampling.due & self.globally_enabled() != 0
+        self.pebs.due != 0 && self.pebs.due & self.globally_enabled() != 0
     }
 
     /// The PEBS assist, which may ask for an interrupt. After `None` the record is still due, and the index unmoved.
     pub fn write_pebs(&mut self, memory: &mut dyn LinearMemory, cpu: &CpuState) -> Option<()> {
-        let (pebs, due) = (self.rules.pebs?, self.sampling.due & self.globally_enabled());
-        let mut field = |offset| memory.load(self.sampling.area.wrapping_add(offset));
+        let (pebs, due) = (self.rules.pebs?, self.pebs.due & self.globally_enabled());
+        let mut field = |offset| memory.load(self.pebs.area.wrapping_add(offset));
         let (index, maximum, threshold) = (field(area::INDEX)?, field(area::MAXIMUM)?, field(area::THRESHOLD)?);
         let reloads: Vec<_> = slots(due).map(|slot| field(pebs.reload_at(counter_at(slot)))).collect::<Option<_>>()?;
         // An assist whose record does not fit is skipped altogether.
         let Some(next) = index.checked_add(pebs.record_size).filter(|&next| next <= maximum) else {
-            self.sampling.disarm(due);
+            self.pebs.disarm(due);
             return Some(());
         };
         for (address, word) in (index..).step_by(8).zip(self.pebs_record(&pebs, due, cpu)) {
             memory.store(address, word)?;
         }
-        memory.store(self.sampling.area.wrapping_add(area::INDEX), next)?;
+        memory.store(self.pebs.area.wrapping_add(area::INDEX), next)?;
 
-        self.sampling.disarm(due);
+        self.pebs.disarm(due);
         self.status &= !due;
         for (slot, reload) in slots(due).zip(reloads) {
             self.units[slot].value = reload & self.rules.maximum[slot / 32];

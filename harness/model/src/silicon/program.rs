@@ -29,6 +29,11 @@ impl Program {
         self.counter_mask != 0 || self.edge
     }
 
+    /// Whether a single event in a cycle adds one.
+    pub fn counts_each_event(&self) -> bool {
+        self.counter_mask <= 1 && !self.invert
+    }
+
     /// APM vol. 2, "Core Performance Event-Select Registers": either bit confines counting to EFER.SVME = 1.
     pub fn counts_in(&self, mode: Mode) -> bool {
         let confined = self.guest_only || self.host_only;
@@ -47,7 +52,7 @@ impl Program {
 }
 
 impl Silicon {
-    /// The event number and unit mask in the select of general counter `index`.
+    /// The event number and unit mask in the event selector of general counter `index`.
     pub(crate) fn encoding(&self, index: u8) -> Encoding {
         Encoding::in_select(self.pmu.vendor, self.units[usize::from(index)].select)
     }

@@ -4,16 +4,7 @@ use pmucheck_profiles::msr::{self, MsrRange};
 use pmucheck_profiles::registers::{DebugControl, EventSelect, FixedControl, Global, MiscEnable, RdpmcSelector};
 use pmucheck_profiles::{Counter, Msr, low_bits};
 
-use super::{LbrRegister, Silicon, counter_at, slot, slots};
-
-/// Why an access to an MSR has no result.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
-    /// It raises #GP.
-    Fault,
-    /// The address is none of the PMU's.
-    Foreign,
-}
+use super::{LbrRegister, Refusal, Silicon, counter_at, slot, slots};
 
 /// What is behind an address, whatever the alias.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,8 +31,8 @@ pub(crate) enum Register {
 
 const AMD_UNCORE_MAXIMUM: u64 = low_bits(48);
 
-/// Whether some CPU has a branch record at this address: Core 2, Nehalem and later, Skylake's info, or architectural.
-fn is_record(msr: Msr) -> bool {
+/// Whether some CPU has an LBR entry at this address: Core 2, Nehalem and later, Skylake's info, or architectural.
+fn is_lbr_entry(msr: Msr) -> bool {
     matches!(msr.0, 0x40..0x48 | 0x60..0x68 | 0x680..0x6a0 | 0x6c0..0x6e0 | 0xdc0..0xde0)
         || [msr::LBR_INFO, msr::LBR_FROM_IP, msr::LBR_TO_IP].iter().any(|range| range.index_of(msr).is_some())
 }
@@ -60,9 +51,9 @@ impl Silicon {
             Register::Capabilities => self.pmu.capabilities.unwrap_or_default().into_bits(),
             Register::MiscEnable => self.misc_enable.into_bits(),
             Register::DebugControl => self.debug_control.into_bits(),
-            Register::Lbr(register) => self.records.as_ref().map_or(0, |records| records.read(register)),
-            Register::PebsEnable => self.sampling.enabled,
-            Register::DsArea => self.sampling.area,
+            Register::Lbr(register) => self.lbr.as_ref().map_or(0, |lbr| lbr.read(register)),
+            Register::PebsEnable => self.pebs.enabled,
+            Register::DsArea => self.pebs.area,
             Register::Inert(_) => self.inert.get(&msr).copied().unwrap_or(0),
         })
     }
@@ -100,18 +91,18 @@ impl Silicon {
                 self.misc_enable = MiscEnable::from_bits(value & !fixed | self.misc_enable.into_bits() & fixed);
             }
             Register::DebugControl => self.debug_control = DebugControl::from_bits(only(self.rules.debug_control)?),
-            Register::Lbr(register) => self.records.as_mut().ok_or(Refusal::Fault)?.write(register, value)?,
+            Register::Lbr(register) => self.lbr.as_mut().ok_or(Refusal::Fault)?.write(register, value)?,
             Register::PebsEnable => {
-                self.sampling.enabled = only(self.rules.pebs.map_or(self.rules.counters, |pebs| pebs.counters))?;
-                self.sampling.disarm(!value);
+                self.pebs.enabled = only(self.rules.pebs.map_or(self.rules.counters, |pebs| pebs.counters))?;
+                self.pebs.disarm(!value);
             }
             Register::DsArea if !matches!(value as i64 >> 47, 0 | -1) => return Err(Refusal::Fault),
-            Register::DsArea => self.sampling.area = value,
+            Register::DsArea => self.pebs.area = value,
             Register::Inert(valid) => drop(self.inert.insert(msr, only(valid)?)),
         }
         match register {
-            Register::Counter(counter) => self.sampling.disarm(counter.global_bit()),
-            Register::LegacyCounter(index) => self.sampling.disarm(1 << index),
+            Register::Counter(counter) => self.pebs.disarm(counter.global_bit()),
+            Register::LegacyCounter(index) => self.pebs.disarm(1 << index),
             _ => {}
         }
         Ok(())
@@ -162,7 +153,7 @@ impl Silicon {
         let among = |range: MsrRange, register: fn(u8) -> Register, enumerated| {
             range.index_of(msr).map(|index| (register(index), enumerated))
         };
-        if let Some(register) = self.records.as_ref().and_then(|records| records.register(msr)) {
+        if let Some(register) = self.lbr.as_ref().and_then(|lbr| lbr.register(msr)) {
             return Some((Register::Lbr(register), true));
         }
         Some(match msr {
@@ -181,7 +172,7 @@ impl Silicon {
             msr::PEBS_DATA_CFG => (Register::Inert(u64::MAX), self.rules.has_pebs && capabilities.pebs_baseline()),
             // These would have been found above, if this CPU had them.
             msr::LBR_SELECT | msr::LBR_TOS | msr::LBR_CTL | msr::LBR_DEPTH => (Register::Inert(0), false),
-            _ if is_record(msr) => (Register::Inert(0), false),
+            _ if is_lbr_entry(msr) => (Register::Inert(0), false),
             _ => {
                 // Auto counter reload and architectural PEBS bring these, and this CPU has neither.
                 let reload = [msr::V6_GP_CFG_B, msr::V6_GP_CFG_C, msr::V6_FIXED_CFG_B, msr::V6_FIXED_CFG_C];
@@ -230,6 +221,6 @@ impl Silicon {
             Counter::Fixed(index) => self.fixed_control & FixedControl::COUNTING.at(index) != 0,
         });
         let interrupts = slots(self.rules.counters).any(|slot| self.decode(counter_at(slot)).interrupt);
-        Global::of(used).into_bits() | if interrupts || self.sampling.enabled != 0 { PMI_IN_USE } else { 0 }
+        Global::of(used).into_bits() | if interrupts || self.pebs.enabled != 0 { PMI_IN_USE } else { 0 }
     }
 }

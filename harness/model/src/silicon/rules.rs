@@ -12,14 +12,14 @@ const SPECIAL_COUNTER: u8 = 2;
 pub(crate) struct Rules {
     /// The counters that exist, as bits of the global registers.
     pub counters: u64,
-    /// The counters that run whatever the global control says.
+    /// The counters that run whatever PERF_GLOBAL_CTRL says.
     pub ungated: u64,
     /// The largest value of a general and of a fixed counter.
     pub maximum: [u64; 2],
     /// The events that the general counters can count.
     pub events: EventSet,
     pub select: u64,
-    /// What only counter 2's event select has in addition.
+    /// What only counter 2's event selector has in addition.
     pub special_select: u64,
     pub fixed_control: u64,
     pub global_control: u64,
@@ -96,7 +96,7 @@ impl Rules {
     }
 
     fn with_amd(self, pmu: &Pmu) -> Self {
-        let defined = AmdEventSelect::LAYOUT.fields().fold(0, |bits, field| bits | field.mask());
+        let defined = AmdEventSelect::LAYOUT.defined_bits();
         Self {
             select: AmdEventSelect::from_bits(defined).with_precise_retire(false).into_bits(),
             special_select: AmdEventSelect::new().with_precise_retire(pmu.signature.family() == 0x1a).into_bits(),

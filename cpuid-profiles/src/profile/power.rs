@@ -1,8 +1,8 @@
 //! The `[power]` section of a profile.
 
-use super::{Code, Events, Isa, NamedEvent, Pmu};
+use super::table::Table;
 use crate::Result;
-use crate::profile::table::Table;
+use crate::power::{Code, Events, Isa, NamedEvent, Pmu};
 
 /// `mfbhrbe` has ten bits for an entry's number, and the cases read one past the last.
 const MAX_BRANCH_HISTORY_ENTRIES: u16 = 1023;
