@@ -35,13 +35,14 @@ bugs! {
         "enter-leave-counted-as-branches",
         "6.18",
         "KVM: x86: Don't treat ENTER and LEAVE as branches, because they aren't",
-        "KVM's emulator counts each ENTER and LEAVE as a branch: opcodes C8 and C9 have IsBranch in arch/x86/kvm/emulate.c.",
+        "KVM's emulator counts each ENTER and LEAVE as a branch: opcodes C8 and C9 have IsBranch in \
+         arch/x86/kvm/emulate.c.",
     );
-    GLOBAL_CONTROL_RESETS_TO_ZERO = fixed(
+    GLOBAL_CTRL_RESETS_TO_ZERO = fixed(
         "global-ctrl-reset-zero",
         "6.9",
         "KVM: x86/pmu: Set enable bits for GP counters in PERF_GLOBAL_CTRL at \"RESET\"",
-        "The global control starts at zero, so a driver for version 1 never gets a count.",
+        "PERF_GLOBAL_CTRL starts at zero, so a driver for version 1 never gets a count.",
     );
     FAST_RDPMC = fixed(
         "rdpmc-fast-bit-accepted",
@@ -97,11 +98,11 @@ bugs! {
         "KVM: x86: Disallow writes to immutable feature MSRs after KVM_RUN",
         "The host can change IA32_PERF_CAPABILITIES under a guest that has run.",
     );
-    RECORDS_OUTLIVE_PMU = fixed(
+    LBR_OUTLIVES_PMU = fixed(
         "lbr-kept-at-version-zero",
         "6.4",
         "KVM: x86/pmu: Zero out LBR capabilities during PMU refresh",
-        "The branch records stay within the guest's reach when a later KVM_SET_CPUID2 takes the PMU away.",
+        "The LBR stays within the guest's reach when a later KVM_SET_CPUID2 takes the PMU away.",
     );
     CAPABILITIES_WITHOUT_PDCM = fixed(
         "perf-capabilities-not-restorable",
@@ -125,13 +126,13 @@ bugs! {
         "amd-evtsel-high-nibble-gp",
         "5.16",
         "KVM: x86/pmu: Fix reserved bits for AMD PerfEvtSeln register",
-        "Bits 35 to 32 of an event select, the top of a 12-bit event number, raise #GP.",
+        "Bits 35 to 32 of an event selector, the top of a 12-bit event number, raise #GP.",
     );
     AMD_RESERVED_BITS_FAULT = fixed(
         "amd-evtsel-reserved-gp",
         "5.18",
         "KVM: x86/svm: Clear reserved bits written to PerfEvtSeln MSRs",
-        "A reserved bit of an event select raises #GP, which AMD's parts never do.",
+        "A reserved bit of an event selector raises #GP, which AMD's parts never do.",
     );
     AMD_HIGH_EVENT_BITS_DROPPED = fixed(
         "amd-event-high-nibble-dropped",
@@ -167,7 +168,7 @@ bugs! {
         "amd-lvtpc-masked-on-pmi",
         "6.9",
         "KVM: x86/pmu: Do not mask LVTPC when handling a PMI on AMD platforms",
-        "Delivering the interrupt masks LVTPC as on Intel, and a driver for AMD never unmasks it.",
+        "Delivering the PMI masks LVTPC as on Intel, and a driver for AMD never unmasks it.",
     );
     AMD_TAKES_INTEL_GLOBALS = fixed(
         "amd-accepts-intel-global-msrs",
@@ -206,7 +207,8 @@ bugs! {
     PERIOD_OF_ONE = open(
         "period-one-overflow-lost",
         Scope::EVERYWHERE.in_mode(PerfBased),
-        "Host perf raises a period of 1 to 2 (x86_perf_event_set_period), so a counter at -1 wraps without an overflow.",
+        "Host perf raises a period of 1 to 2 (x86_perf_event_set_period), so a counter at -1 wraps without an \
+         overflow.",
     );
     RDPMC_REACHES_HOST_UNCORE = open(
         "amd-mediated-rdpmc-reads-host-uncore",
@@ -217,7 +219,7 @@ bugs! {
     AMD_PRECISE_RETIRE_DROPPED = open(
         "amd-precise-retire-dropped",
         Scope::AMD,
-        "amd_pmu_refresh reserves bit 43 of every event select, also on counter 2 of family 1Ah.",
+        "amd_pmu_refresh reserves bit 43 of every event selector, also on counter 2 of family 1Ah.",
     );
     OVERFLOW_POINT_AFTER_WRITE = open(
         "write-running-wrong-period",
@@ -248,45 +250,46 @@ bugs! {
     VMWARE_PSEUDO_COUNTERS = open(
         "rdpmc-vmware-pseudo-counters",
         Scope::EVERYWHERE,
-        "kvm_pmu_rdpmc answers VMware's indexes 0x10000 to 0x10002 with host clocks even with enable_vmware_backdoor off.",
+        "kvm_pmu_rdpmc answers VMware's indexes 0x10000 to 0x10002 with host clocks even with enable_vmware_backdoor \
+         off.",
     );
     HALT_HIDES_OVERFLOW = open(
         "overflow-on-hlt-no-wake",
         Scope::EVERYWHERE.in_mode(PerfBased),
-        "An overflow by HLT itself is only noticed at the next VM entry, so its interrupt does not end the halt.",
+        "An overflow by HLT itself is only noticed at the next VM entry, so its PMI does not end the halt.",
     );
     REP_COUNTED_PER_CHUNK = open(
         "rep-string-counted-per-chunk",
         Scope::EVERYWHERE,
         "x86_emulate_instruction counts an unfinished REP string instruction each time that it returns to the guest.",
     );
-    STOPPED_RECORDS_LOST = open(
+    LBR_LOST_WHILE_STOPPED = open(
         "lbr-lost-while-stopped",
         Scope::INTEL.in_mode(PerfBased),
         "intel_pmu_cleanup releases the guest's LBR event when its thread is scheduled in with DEBUGCTL.LBR clear, \
-         and the next access wipes the records that the guest had stopped or frozen.",
+         and the next access wipes the LBR entries that the guest had stopped or frozen.",
     );
-    RECORDS_BEHIND_GAP_LOST = open(
+    LBR_LOST_BEHIND_GAP = open(
         "lbr-lost-behind-empty-record",
         Scope::INTEL.in_mode(PerfBased),
-        "KVM leaves the guest's branch records to host perf, whose intel_pmu_lbr_save takes them for a call stack \
+        "KVM leaves the guest's LBR entries to host perf, whose intel_pmu_lbr_save takes them for a call stack \
          and stops at the first with no source. The rest are zeroed when the vCPU's thread is scheduled in.",
     );
-    RECORDS_OF_ENDED_THREAD = open(
+    LBR_OF_ENDED_THREAD = open(
         "lbr-leaks-from-ended-thread",
         Scope::INTEL.in_mode(PerfBased),
-        "__intel_pmu_lbr_restore does not update last_task_ctx, and a thread that exits is never saved. The vCPU that ran \
-         before it is then taken to be still loaded, and reads the other guest's branch records.",
+        "__intel_pmu_lbr_restore does not update last_task_ctx, and a thread that exits is never saved. The vCPU that \
+         ran before it is then taken to be still loaded, and reads the other guest's LBR entries.",
     );
     EMULATED_BRANCH_NOT_RECORDED = open(
         "lbr-misses-emulated-branches",
         Scope::INTEL.in_mode(PerfBased),
-        "x86_emulate_instruction counts an emulated branch, but nothing adds it to the branch records.",
+        "x86_emulate_instruction counts an emulated branch, but nothing adds it to the LBR.",
     );
     NESTED_EMULATION_REFUSED = open(
         "nested-vmx-emulation-raises-ud",
         Scope::INTEL,
-        "vmx_check_intercept knows neither RDPMC, RDMSR nor WRMSR, so emulating one for a nested guest ends in #UD.",
+        "vmx_check_intercept knows neither RDPMC, RDMSR nor WRMSR, so emulating one for L2 ends in #UD.",
     );
     NESTED_RDPMC_EXIT_BEFORE_FAULT = open(
         "nested-svm-rdpmc-exit-before-gp",
@@ -294,14 +297,14 @@ bugs! {
         "nested_svm_intercept hands on an RDPMC exit without checking the index, \
          which the CPU checks only against its own counters.",
     );
-    NESTED_GLOBAL_CONTROL_STALE = open(
+    NESTED_GLOBAL_CTRL_STALE = open(
         "nested-vmx-global-ctrl-stale",
         Scope::INTEL.in_mode(Mediated),
-        "intel_pmu_write_global_ctrl writes only the current VMCS and no nested transition copies the field, so each level \
-         runs with the global control that it last had itself. A nested guest starts with zero.",
+        "intel_pmu_write_global_ctrl writes only the current VMCS and no nested transition copies the field, so each \
+         level runs with the PERF_GLOBAL_CTRL that it last had itself. L2 starts with zero.",
     );
 
-    FREEZE_ON_INTERRUPT_REFUSED = deliberate(
+    FREEZE_ON_PMI_REFUSED = deliberate(
         "freeze-on-pmi-refused",
         Scope::INTEL,
         "vmx_get_supported_debugctl leaves out FREEZE_PERFMON_ON_PMI, which comes with version 2 and PDCM.",
@@ -314,7 +317,7 @@ bugs! {
     NO_PEBS_FOR_EMULATION = deliberate(
         "pebs-misses-emulated-events",
         Scope::INTEL.in_mode(PerfBased),
-        "__kvm_perf_overflow writes no record for an overflow by an emulated instruction.",
+        "__kvm_perf_overflow writes no PEBS record for an overflow by an emulated instruction.",
     );
     EMULATION_IGNORES_COUNTER_MASK = deliberate(
         "emulated-events-ignore-cmask",

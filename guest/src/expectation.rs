@@ -104,7 +104,6 @@ pub enum Shown {
 }
 
 impl Shown {
-    pub const ACCEPTED: Self = Self::Named(&[(0, "refused"), (1, "accepted")]);
     pub const YES_OR_NO: Self = Self::Named(&[(0, "no"), (1, "yes")]);
 
     pub fn value(self, value: u64) -> String {
@@ -155,11 +154,15 @@ impl Expectation {
         let (least, most) = (self.shown.value(*self.wanted.start()), self.shown.value(*self.wanted.end()));
         if least == most {
             least
-        } else if self.shown == Shown::Count && *self.wanted.end() >= crate::observer::largest_count(self.reading.mask)
-        {
+        } else if self.shown == Shown::Count && *self.wanted.end() >= largest_count(self.reading.mask) {
             format!("at least {least}")
         } else {
             format!("{least} to {most}")
         }
     }
+}
+
+/// The upper half of a counter's range holds differences that went below zero, and no honest count.
+pub(crate) fn largest_count(mask: u64) -> u64 {
+    (mask >> 1).min((1 << 39) - 1)
 }

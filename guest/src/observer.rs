@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use pmucheck_profiles::Counter;
 
+use crate::expectation::largest_count;
 use crate::{Basis, Bug, Expectation, Reading, Shown, Slot, Source, Symptom};
 
 /// All that a case expects of one run.
@@ -61,11 +62,6 @@ impl Observer {
     pub fn finish(self) -> Expectations {
         self.0.take().expectations
     }
-}
-
-/// The upper half of a counter's range holds differences that went below zero, and no honest count.
-pub(crate) fn largest_count(mask: u64) -> u64 {
-    (mask >> 1).min((1 << 39) - 1)
 }
 
 /// Something that the payload will have observed.
@@ -125,6 +121,12 @@ impl Value {
     #[track_caller]
     pub fn expect_eq(&self, wanted: u64, basis: Basis) -> Check {
         self.expect_within(wanted..=wanted, basis)
+    }
+
+    /// For a value that is [`Shown::YES_OR_NO`].
+    #[track_caller]
+    pub fn expect_answer(&self, yes: bool, basis: Basis) -> Check {
+        self.expect_eq(yes.into(), basis)
     }
 
     /// Expects a count of at least `least`. Absurd counts, such as a negative difference, miss too.
@@ -202,6 +204,14 @@ mod tests {
         assert_eq!(expectation.miss(&Observations(vec![0, 0xffff_fffe, 3])), None);
         assert_eq!(expectation.miss(&Observations(vec![0, 3, 2])), Some(0xffff_ffff));
         assert_eq!(expectation.wanted_in_words(), "at least 1");
+    }
+
+    #[test]
+    fn a_source_reads_the_same_wherever_the_crate_was_built() {
+        for root in ["", "cases/", "/home/src/checkouts/pmucheck/cases/", "/registry/src/pmucheck-cases-0.1.0/"] {
+            let path = format!("{root}src/x86/lbr/state.rs").leak();
+            assert_eq!(Source::new(path, 42).to_string(), "cases/src/x86/lbr/state.rs:42");
+        }
     }
 
     #[test]

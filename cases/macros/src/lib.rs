@@ -12,12 +12,7 @@ use syn::{Error, Expr, ExprLit, FnArg, ItemFn, Lit, Meta, Token, parse_macro_inp
 pub fn case(options: TokenStream, function: TokenStream) -> TokenStream {
     let options = parse_macro_input!(options with Punctuated::<Meta, Token![,]>::parse_terminated);
     let function = parse_macro_input!(function as ItemFn);
-    let mut module = quote!(module_path!());
-    if let Some(Meta::NameValue(group)) = options.iter().find(|option| option.path().is_ident("group")) {
-        let group = &group.value;
-        module = quote!(concat!("::::", #group));
-    }
-    let calls = options.iter().filter(|option| !option.path().is_ident("group")).map(|option| match option {
+    let calls = options.iter().map(|option| match option {
         Meta::Path(key) => quote!(.#key()),
         Meta::NameValue(syn::MetaNameValue { path, value, .. }) => quote!(.#path(#value)),
         Meta::List(list) => quote!(.#list),
@@ -37,7 +32,7 @@ pub fn case(options: TokenStream, function: TokenStream) -> TokenStream {
         inventory::submit!(crate::case::Registration(|| {
             let definition = Definition::from(#name as fn(#(#parameters),*) #output) #(#calls)*;
             let source = pmucheck_guest::Source::new(file!(), #line);
-            crate::Case::new(#module, stringify!(#name), #claim, source, definition.into())
+            crate::Case::new(module_path!(), stringify!(#name), #claim, source, definition.into())
         }));
     }
     .into()

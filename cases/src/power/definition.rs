@@ -1,7 +1,6 @@
 //! The variants of a POWER case.
 
 use pmucheck_guest::power::{Guest, StuckBits};
-pub use pmucheck_macros::case;
 use pmucheck_profiles::power::Pmu;
 
 /// Where POWER cases run.

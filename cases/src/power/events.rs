@@ -2,13 +2,9 @@
 
 use std::ops::RangeInclusive;
 
-use pmucheck_guest::Basis;
 use pmucheck_guest::power::instruction::*;
-use pmucheck_guest::power::{Guest, SCRATCH_MEMORY};
-use pmucheck_profiles::power::{Code, Pmc, Pmu};
 
-use super::definition::{Definition, Variants, case};
-use super::measure::{COUNTERS, PASSES, contrast, load, passes, program, program_instructions};
+use super::support::*;
 
 const EXACT_EVENT: Basis = Basis::Heuristic("IBM's event list defines this as a count of completed instructions");
 const A_CYCLE_A_PASS: Basis = Basis::Heuristic("each pass depends on the last, so it takes at least a cycle");

@@ -2,13 +2,16 @@
 //!
 //! A case that makes the claim of an x86 case has that case's name.
 
-mod access;
 mod definition;
 mod events;
-mod freeze;
-mod history;
-mod measure;
+mod isolation;
+mod lbr;
 mod overflow;
+mod rdpmc;
+mod registers;
+mod rings;
+mod state;
+mod support;
 
 pub use definition::Target;
 pub(crate) use definition::{Build, Definition};

@@ -1,15 +1,8 @@
 //! A counter that turns negative: the alert, the interrupt and what its handler finds.
 
 use pmucheck_guest::power::instruction::NOP;
-use pmucheck_guest::power::{Guest, Interrupt, State};
-use pmucheck_guest::{Basis, Value};
-use pmucheck_profiles::power::{Code, Isa, Mmcr0, Pmc, Pmu, Spr};
 
-use super::definition::{Definition, Variants, case};
-use super::freeze::expect_frozen;
-use super::measure::{
-    COUNTERS, FROZEN, MMCR0, MMCR1, PASSES, RUNNING, expect_fields, program, program_instructions, spin, zero_counters,
-};
+use super::support::*;
 
 const INTERRUPT: Basis = Basis::Architecture("Power ISA Book III, Performance Monitor Interrupt");
 const SAMPLE: Basis = Basis::Architecture("Power ISA Book III, Sampled Instruction Address Register");

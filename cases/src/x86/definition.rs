@@ -5,8 +5,8 @@ use std::sync::Arc;
 use pmucheck_guest::x86::{Guest, Payload, Platform};
 use pmucheck_profiles::{FileEvent, Pmu};
 
+use super::crafted::{CraftedCpuid, Sweep};
 use super::event_list::{EventList, ListedEvent};
-use super::sweep::{CraftedCpuid, Sweep};
 use crate::naming::Tier;
 
 /// Where x86 cases run.
@@ -110,7 +110,7 @@ impl Definition {
         Self { in_selftest: true, ..self }
     }
 
-    /// Runs once natively and once with its [`Guest::in_variant_form`] parts under forced emulation.
+    /// Runs once natively and once with its [`Guest::maybe_emulated`] parts under forced emulation.
     pub fn also_emulated(self) -> Self {
         Self { has_emulated_variant: true, ..self }
     }
@@ -176,12 +176,12 @@ impl Variant {
         if let Some(name) = self.event_name() {
             return name.to_owned();
         }
-        let form = self.case.has_emulated_variant.then_some(if self.emulated { "emulated" } else { "native" });
-        match (form, self.is_crafted()) {
+        let emulation = self.case.has_emulated_variant.then_some(if self.emulated { "emulated" } else { "native" });
+        match (emulation, self.is_crafted()) {
             (None, false) => "base".to_owned(),
-            (Some(form), false) => form.to_owned(),
+            (Some(emulation), false) => emulation.to_owned(),
             (None, true) => self.cpuid.to_string(),
-            (Some(form), true) => format!("{form}_{}", self.cpuid),
+            (Some(emulation), true) => format!("{emulation}_{}", self.cpuid),
         }
     }
 
@@ -191,8 +191,8 @@ impl Variant {
 
     /// What sets the variant apart, as names and values.
     pub fn configuration(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        let form = self.case.has_emulated_variant.then_some(("emulated", self.emulated.into()));
-        form.into_iter().chain(self.cpuid.settings())
+        let emulation = self.case.has_emulated_variant.then_some(("emulated", self.emulated.into()));
+        emulation.into_iter().chain(self.cpuid.settings())
     }
 
     /// What the guest's CPUID claims.
@@ -233,7 +233,7 @@ impl Variant {
             guest.needs_fresh_cpu();
         }
         // Skips before building where there is no forced emulation.
-        guest.in_variant_form(|_| ());
+        guest.maybe_emulated(|_| ());
         match (case.body, &self.event) {
             (Body::Plain(build), _) => build(view, &mut guest),
             (Body::ForEachEvent(build), event) => match event.as_ref().ok_or("needs an event file")?.on(view) {

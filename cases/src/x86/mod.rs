@@ -1,15 +1,13 @@
-//! The cases for x86. Each group has a folder, and `support` has what they share.
+//! The cases for x86. Each group has a folder, and `support` has all that two groups share.
 
+mod crafted;
 mod definition;
+mod event_list;
 pub mod probe;
 mod support;
-mod sweep;
 
-mod amd;
-mod claims;
 mod disabled;
 mod enumeration;
-mod event_list;
 mod events;
 mod filter;
 mod isolation;
@@ -21,9 +19,8 @@ mod rdpmc;
 mod registers;
 mod rings;
 mod state;
-mod versions;
 
+pub use crafted::is_bitmap;
 pub use definition::Target;
 pub(crate) use definition::{Definition, Variant};
 pub use event_list::EventList;
-pub use sweep::is_bitmap;

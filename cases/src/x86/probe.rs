@@ -3,7 +3,7 @@
 use pmucheck_guest::Observations;
 use pmucheck_guest::x86::{Capacity, Payload, Platform};
 
-use super::support::*;
+use crate::x86::support::*;
 
 /// Runs counters together and sees which of them move.
 pub struct CapacityProbe {

@@ -9,22 +9,22 @@ use super::instruction::*;
 use super::runtime::{ATTEMPT, CAUSE_SHIFT, FAULTED, RESULTS, SEEN_BY_HANDLER, offset, slot, vector};
 use crate::{Basis, Shown, Slot, Value};
 
-/// How an instruction ended.
+/// The interrupt that an instruction raised.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u64)]
-pub enum Outcome {
-    Completed = 0,
+pub enum Exception {
+    None = 0,
     /// Of any kind: the hypervisor chooses how to pass on an emulation-assistance interrupt.
-    ProgramInterrupt = FAULTED | vector::PROGRAM,
+    Program = FAULTED | vector::PROGRAM,
     MonitorUnavailable = FAULTED | vector::FACILITY_UNAVAILABLE | 3 << CAUSE_SHIFT,
     BranchHistoryUnavailable = FAULTED | vector::FACILITY_UNAVAILABLE | 4 << CAUSE_SHIFT,
 }
 
-const OUTCOMES: Shown = Shown::Named(&[
-    (Outcome::Completed as u64, "no interrupt"),
-    (Outcome::ProgramInterrupt as u64, "a program interrupt"),
-    (Outcome::MonitorUnavailable as u64, "facility unavailable (Performance Monitor)"),
-    (Outcome::BranchHistoryUnavailable as u64, "facility unavailable (branch history)"),
+const EXCEPTIONS: Shown = Shown::Named(&[
+    (Exception::None as u64, "no interrupt"),
+    (Exception::Program as u64, "a program interrupt"),
+    (Exception::MonitorUnavailable as u64, "facility unavailable (Performance Monitor)"),
+    (Exception::BranchHistoryUnavailable as u64, "facility unavailable (branch history)"),
 ]);
 
 /// An instruction that was allowed to fault.
@@ -32,11 +32,13 @@ const OUTCOMES: Shown = Shown::Named(&[
 pub struct Attempt(Value);
 
 impl Attempt {
-    pub fn expect(self, outcome: Outcome, basis: Basis) {
-        self.0.expect_eq(outcome as u64, basis);
+    #[track_caller]
+    pub fn expect(self, exception: Exception, basis: Basis) {
+        self.0.expect_eq(exception as u64, basis);
     }
 
     /// Expects an interrupt of any kind.
+    #[track_caller]
     pub fn expect_refused(self, basis: Basis) {
         self.0.masked(FAULTED).shown_as(Shown::Named(&[(0, "no interrupt"), (1, "an interrupt")])).expect_eq(1, basis);
     }
@@ -84,9 +86,9 @@ impl Guest {
 
     /// Runs one instruction, and goes on after it if it faults.
     pub fn attempt(&mut self, name: impl Display, instruction: Instruction) -> Attempt {
-        let outcome = self.observer.observe(name, OUTCOMES);
-        self.asm(&[addi(ATTEMPT, RESULTS, offset(outcome.slot())), instruction, li(ATTEMPT, 0)]);
-        Attempt(outcome)
+        let exception = self.observer.observe(name, EXCEPTIONS);
+        self.asm(&[addi(ATTEMPT, RESULTS, offset(exception.slot())), instruction, li(ATTEMPT, 0)]);
+        Attempt(exception)
     }
 
     /// Tries to read `spr` under exactly the number that it holds.

@@ -9,7 +9,7 @@ pub mod instruction;
 mod payload;
 mod runtime;
 
-pub use access::{Attempt, Interrupt, Outcome};
+pub use access::{Attempt, Exception, Interrupt};
 pub use assembler::Tally;
 pub use builder::{Guest, State, StuckBits};
 pub use payload::Payload;

@@ -28,15 +28,18 @@ impl Exception {
         (14, "#PF"),
     ]);
 
+    #[track_caller]
     pub fn expect_none(&self, basis: Basis) -> Check {
         self.expect_gp_if(false, basis)
     }
 
+    #[track_caller]
     pub fn expect_gp(&self, basis: Basis) -> Check {
         self.expect_gp_if(true, basis)
     }
 
     /// Expects #GP if `faults`, and no fault otherwise.
+    #[track_caller]
     pub fn expect_gp_if(&self, faults: bool, basis: Basis) -> Check {
         self.0.expect_eq(if faults { Self::GENERAL_PROTECTION } else { Self::NONE }, basis)
     }

@@ -9,10 +9,10 @@ use iced_x86::code_asm::*;
 use iced_x86::{Code, IcedError};
 use pmucheck_profiles::Pmu;
 
-use super::host::Script;
 use super::layout::{self, address_of, selector, vector};
 use super::payload::Note;
 use super::runtime::{RESUME, RUNTIME, slot};
+use super::script::Script;
 use super::{Assembler, Payload, Platform, Services, Tally, protocol};
 use crate::{Observer, Shown, Slot, Value};
 
@@ -34,7 +34,7 @@ pub struct Guest<'a> {
 }
 
 impl<'a> Guest<'a> {
-    /// With `emulated_variant`, the code under [`Self::in_variant_form`] runs under forced emulation.
+    /// With `emulated_variant`, the code under [`Self::maybe_emulated`] runs under forced emulation.
     pub fn new(platform: &'a Platform, emulated_variant: bool) -> Self {
         let mut guest = Self {
             platform,
@@ -199,7 +199,7 @@ impl<'a> Guest<'a> {
     }
 
     /// Appends `body` natively or under forced emulation, as the variant asks.
-    pub fn in_variant_form<T>(&mut self, body: impl FnOnce(&mut Self) -> T) -> T {
+    pub fn maybe_emulated<T>(&mut self, body: impl FnOnce(&mut Self) -> T) -> T {
         self.with_emulation(self.emulated_variant, body)
     }
 

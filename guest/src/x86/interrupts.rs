@@ -1,4 +1,4 @@
-//! The local APIC in a payload: overflow interrupts, their handlers, and the timer.
+//! The local APIC in a payload: PMIs, their handlers, and the timer.
 
 use std::fmt;
 
@@ -10,7 +10,7 @@ use super::runtime::slot;
 use super::{Guest, protocol};
 use crate::{Shown, Value};
 
-/// How an overflow interrupt reaches the guest.
+/// How a PMI reaches the guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Delivery {
     Vector,
@@ -59,13 +59,13 @@ impl Guest<'_> {
         entry.masked(Lvtpc::from_bits(u32::MAX).with_send_pending(false).into_bits().into())
     }
 
-    /// How many overflow interrupts have come in this way so far, on all vCPUs.
+    /// How many PMIs have come in this way so far, on all vCPUs.
     pub fn interrupts(&mut self, delivery: Delivery) -> Value {
         let count = if delivery == Delivery::Nmi { protocol::NMI_COUNT } else { protocol::VECTOR_COUNT };
         self.observe_memory(address_of(count), format_args!("the number of {delivery}"), Shown::Count)
     }
 
-    /// From here on, runs `handler` in ring 0 for each overflow interrupt. Its values are those of its last run.
+    /// From here on, runs `handler` in ring 0 for each PMI. Its values are those of its last run.
     pub fn on_overflow_interrupt<T>(&mut self, handler: impl FnOnce(&mut Self) -> T) -> T {
         let (address, result) = self.out_of_line(|g| {
             let result = handler(g);

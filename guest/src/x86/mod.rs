@@ -12,12 +12,14 @@ mod payload;
 mod platform;
 pub mod protocol;
 mod runtime;
+mod script;
 
 pub use access::{Attempt, Exception};
 pub use assembler::{Assembler, FORCED_EMULATION_PREFIX, Forward, Tally};
 pub use builder::Guest;
-pub use host::{Errno, EventFilter, Host, MaskedEntry, MsrFilter, Peer, PeerVm, Script, Sharing, Step};
+pub use host::{Acceptance, Host, HostRead, Ioctl};
 pub use interrupts::Delivery;
 pub use layout::Start;
 pub use payload::Payload;
 pub use platform::{Capacity, Platform, Services};
+pub use script::{Errno, EventFilter, MaskedEntry, MsrFilter, Peer, PeerVm, Script, Sharing, Step};

@@ -7,9 +7,9 @@ use iced_x86::{Decoder, DecoderOptions, Formatter, IntelFormatter};
 use pmucheck_profiles::Msr;
 use pmucheck_profiles::registers::RdpmcSelector;
 
-use super::host::Script;
 use super::layout::{self, Start, address_of};
 use super::runtime::RUNTIME;
+use super::script::Script;
 use super::{FORCED_EMULATION_PREFIX, Services};
 use crate::Expectations;
 use crate::elf::{self, Segment};

@@ -16,6 +16,8 @@ pub struct Platform {
     pub forced_emulation: bool,
     /// `kvm.ignore_msrs`: an absent register reads zero instead of faulting.
     pub ignores_absent_msrs: bool,
+    /// Whether another VMM than pmucheck, such as QEMU, sets up the guest. Only then can that VMM's bugs show.
+    pub foreign_vmm: bool,
     pub at_once: Capacity,
     pub services: Services,
 }
@@ -29,6 +31,7 @@ impl Platform {
             kvm_mode: None,
             forced_emulation: false,
             ignores_absent_msrs: false,
+            foreign_vmm: false,
             at_once: Capacity::of(&offer),
             services: Services::default(),
             offer,

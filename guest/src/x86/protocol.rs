@@ -41,7 +41,7 @@ impl Hypercall {
     }
 }
 
-/// How many overflow interrupts have come as a vector.
+/// How many PMIs have come as a vector.
 pub const VECTOR_COUNT: Slot = Slot(1);
 /// How many NMIs have come.
 pub const NMI_COUNT: Slot = Slot(2);

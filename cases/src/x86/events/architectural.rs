@@ -153,26 +153,7 @@ fn topdown_retiring(pmu: &Pmu, g: &mut Guest) {
 fn lbr_inserts(pmu: &Pmu, g: &mut Guest) {
     on_each_counter(pmu, g, Event::LbrInserts, |_, _| ());
     if pmu.lbr.is_none() {
-        g.not_verified(
-            "that lbr_inserts counts: the guest is offered no branch recording (the boot image can show it)",
-        );
-    }
-}
-
-/// What every CPU must show for an event over [`workload::mixed`], of which `emulated_passes` ran under forced emulation.
-pub fn expect_plausible(g: &mut Guest, count: &Count, emulated_passes: u32) {
-    match count.counting.event {
-        Event::Instructions => drop(count.expect_exact(g, basis::EVENTS)),
-        Event::Branches => {
-            count.expect_exact(g, basis::EVENTS).excess(&bugs::ENTER_LEAVE_ARE_BRANCHES, (2 * emulated_passes).into());
-        }
-        Event::TopdownSlots | Event::TopdownRetiring => {
-            count.value.expect_at_least(count.tally.native_instructions(), basis::EVENTS);
-        }
-        Event::LbrInserts => drop(count.value.expect_eq(0, basis::EVENTS)),
-        // Either may be zero in a short loop.
-        Event::BranchMisses | Event::TopdownBadSpeculation => drop(count.value.expect_at_least(0, basis::EVENTS)),
-        _ => drop(count.value.expect_at_least(1, basis::EVENTS)),
+        g.not_verified("that lbr_inserts counts: the guest is offered no LBR (the boot image can show it)");
     }
 }
 
@@ -181,7 +162,7 @@ pub fn expect_plausible(g: &mut Guest, count: &Count, emulated_passes: u32) {
 fn on_each_counter(pmu: &Pmu, g: &mut Guest, event: Event, contrast: impl Fn(&mut Guest, &mut Meter)) {
     let emulated_passes = if g.is_emulated_variant() { MIXED_PASSES } else { 0 };
     Meter::each(pmu, g, Counting::everywhere(pmu, event), |g, meter, _| {
-        let count = meter.measure_one(g, |g| g.in_variant_form(|g| workload::mixed(g, MIXED_PASSES)));
+        let count = meter.measure_one(g, |g| g.maybe_emulated(|g| workload::mixed(g, MIXED_PASSES)));
         expect_plausible(g, &count.named("the count over a loop with ENTER, a cache miss and LEAVE"), emulated_passes);
         meter.expect_stopped(g);
         if !g.is_emulated_variant() {
@@ -193,11 +174,11 @@ fn on_each_counter(pmu: &Pmu, g: &mut Guest, event: Event, contrast: impl Fn(&mu
 /// Counts each kind of instruction alone, so that a failure names it.
 fn each_kind_of_instruction(pmu: &Pmu, g: &mut Guest, event: Event) {
     Meter::each(pmu, g, Counting::everywhere(pmu, event).take(1), |g, meter, _| {
-        for &(kind, code) in workload::KINDS {
-            let count = meter.measure_one(g, |g| g.in_variant_form(code)).named(format_args!("the count over {kind}"));
+        for &workload::Kind { name, code, frame_instructions } in workload::KINDS {
+            let count = meter.measure_one(g, |g| g.maybe_emulated(code)).named(format_args!("the count over {name}"));
             let exact = count.expect_exact(g, basis::EVENTS);
-            if event == Event::Branches && kind == "ENTER and LEAVE" && g.is_emulated_variant() {
-                exact.excess(&bugs::ENTER_LEAVE_ARE_BRANCHES, 2);
+            if event == Event::Branches && frame_instructions > 0 && g.is_emulated_variant() {
+                exact.excess(&bugs::ENTER_LEAVE_ARE_BRANCHES, frame_instructions);
             }
         }
     });

@@ -1,9 +1,7 @@
 //! The case `events.file`, which has one variant for each core event of a vendor's event file.
 
-use pmucheck_guest::x86::{Errno, EventFilter};
-use pmucheck_profiles::{Encoding, FileEvent};
+use pmucheck_profiles::FileEvent;
 
-use crate::x86::filter::install;
 use crate::x86::support::*;
 
 /// An event of the file can be programmed on each counter that the file allows, and reads back. While the host's filter
@@ -24,7 +22,7 @@ fn file(pmu: &Pmu, g: &mut Guest, event: &FileEvent) {
         let fixed = Global::of(event.counters(pmu)).fixed().into();
         let denial = EventFilter::new(EventFilter::DENY, [encoding]).with_fixed_counters(fixed);
         // Before the first run, which lets the events of a file share their VMs.
-        g.host_before_run().set_event_filter(denial).expect_eq(Errno::NONE.0, basis::EVENT_FILTER);
+        g.host_before_run().set_event_filter(denial).expect(Errno::NONE, basis::EVENT_FILTER);
         g.context(format_args!("{}, denied", event.name));
         for gain in run(pmu, g, &countings) {
             gain.expect_eq(0, basis::EVENT_FILTER);
@@ -34,7 +32,7 @@ fn file(pmu: &Pmu, g: &mut Guest, event: &FileEvent) {
         g.not_verified("that the events of the file stay still when denied: the backend has no event filter");
     }
     g.context(&event.name);
-    // Nothing records branches here.
+    // No LBR is recording here.
     let must_count = known.is_some_and(|known| known != Event::LbrInserts);
     for round in if must_count { rounds(g, countings) } else { vec![countings] } {
         for gain in run(pmu, g, &round).iter().filter(|_| must_count) {

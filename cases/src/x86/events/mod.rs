@@ -1,6 +1,4 @@
-//! The group `events`.
+//! The group `events`: each event counts what it names.
 
 mod architectural;
 mod file;
-
-pub use architectural::expect_plausible;

@@ -1,11 +1,6 @@
 //! A new filter applies at once, to counters that are already programmed and to every vCPU of its VM.
 
-use pmucheck_guest::x86::{EventFilter, PeerVm};
-
-use super::{denying, expect_denied, install};
 use crate::x86::support::*;
-
-const NEEDS: &[Need] = &[needs::EXACT];
 
 const BRANCHES: u32 = 100;
 
@@ -20,12 +15,11 @@ fn denial(pmu: &Pmu) -> EventFilter {
 
 /// What a running counter gains over a loop, with no write to any register.
 fn gain(g: &mut Guest, counting: Counting) -> Count {
-    let before = g.rdpmc_fenced(counting.counter);
-    let start = g.tally();
-    workload::spin(g, BRANCHES);
-    workload::spin_in_form(g, 1);
-    let after = g.rdpmc_fenced(counting.counter);
-    Count::once(counting, after.since(&before).named("the count"), g.tally() - start)
+    let counts = running_counts(g, &[counting], |g| {
+        workload::spin(g, BRANCHES);
+        workload::spin_maybe_emulated(g, 1);
+    });
+    counts[0].clone().named("the count")
 }
 
 fn expect_running(g: &mut Guest, count: Count) {
@@ -38,7 +32,7 @@ fn expect_still(count: Count) {
 }
 
 /// A counter that was programmed under a denial counts as soon as that is lifted, with no write by the guest.
-#[case(needs = NEEDS, sweep = sweep::generations, also_emulated)]
+#[case(needs = [needs::EXACT], sweep = sweep::generations, also_emulated)]
 fn lifting_a_denial_restarts_counter(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, watched(pmu), |g, meter, counting| {
         install(g, denial(pmu));
@@ -52,7 +46,7 @@ fn lifting_a_denial_restarts_counter(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A running counter stops as soon as its event is denied, and keeps what it had counted.
-#[case(needs = NEEDS, sweep = sweep::generations, also_emulated)]
+#[case(needs = [needs::EXACT], sweep = sweep::generations, also_emulated)]
 fn new_denial_stops_counter(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, watched(pmu), |g, meter, counting| {
         install(g, denying(pmu, []));
@@ -66,7 +60,7 @@ fn new_denial_stops_counter(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A filter that is set while a vCPU is in the guest applies to it by the time that the ioctl returns.
-#[case(needs = NEEDS)]
+#[case(needs = [needs::EXACT])]
 fn reaches_a_running_vcpu(pmu: &Pmu, g: &mut Guest) {
     const LONG: u32 = 20_000;
     Meter::each(pmu, g, [Counting::first(pmu, Event::Branches)], |g, meter, counting| {
@@ -83,7 +77,7 @@ fn reaches_a_running_vcpu(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A filter applies to the other vCPUs of its VM, those that have run and those made later, and to no other VM.
-#[case(needs = NEEDS)]
+#[case(needs = [needs::EXACT])]
 fn reaches_every_vcpu_of_its_vm_only(pmu: &Pmu, g: &mut Guest) {
     let counting = Counting::first(pmu, Event::Branches);
     let mut peer = |vm| {

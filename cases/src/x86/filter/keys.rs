@@ -1,11 +1,8 @@
-//! Which bits of an event select a filter looks at.
+//! Which bits of an event selector a filter looks at.
 
-use pmucheck_guest::x86::EventFilter;
-
-use super::install;
 use crate::x86::support::*;
 
-/// A counter mask, edge, invert or a TSX bit in a select does not keep it from matching its entry.
+/// A counter mask, edge, invert or a TSX bit in an event selector does not keep it from matching its entry.
 #[case(needs = [needs::EXACT])]
 fn only_event_and_unit_mask_are_compared(pmu: &Pmu, g: &mut Guest) {
     let plain = Counting::first(pmu, Event::Branches);
@@ -30,4 +27,41 @@ fn only_event_and_unit_mask_are_compared(pmu: &Pmu, g: &mut Guest) {
             }
         });
     }
+}
+
+/// Denies branches, and the wide event where there is one, by its own number and by each that differs in one high bit.
+fn expect_whole_number_compared(pmu: &Pmu, g: &mut Guest, denial: fn(Encoding) -> EventFilter) {
+    let events = [Event::Branches, Event::ReferenceCycles].into_iter().filter(|&event| pmu.events().contains(event));
+    for (event, own) in events.filter_map(|event| Some((event, pmu.encoding(event)?))) {
+        for change in [0, 0x100, 0x200, 0x400, 0x800] {
+            install(g, denial(Encoding { event: own.event ^ change, ..own }));
+            Meter::each(pmu, g, [Counting::first(pmu, event)], |g, meter, _| {
+                g.context(format_args!("event {:#05x}, with {:#05x} denied", own.event, own.event ^ change));
+                let count = meter.window(g, |g| {
+                    workload::spin(g, 100);
+                    workload::spin_maybe_emulated(g, 1);
+                });
+                if change == 0 {
+                    count[0].value.expect_eq(0, basis::EVENT_FILTER);
+                } else {
+                    let least = if event == Event::Branches { count[0].tally.branches } else { 1 };
+                    count[0].value.expect_at_least(least, basis::EVENT_FILTER).bug(&bugs::FILTER_COMPARE_TRUNCATED, 0);
+                }
+            });
+        }
+    }
+}
+
+/// A filter's entry matches all 12 bits of an event number: one for 0x1C2 does not deny 0xC2, nor one for 0x20 0x120.
+#[case(needs = [needs::AMD, needs::EXACT], also_emulated)]
+fn amd_entries_have_12_bit_events(pmu: &Pmu, g: &mut Guest) {
+    expect_whole_number_compared(pmu, g, |encoding| EventFilter::new(EventFilter::DENY, [encoding]));
+}
+
+/// A masked entry matches all 12 bits of an event number too.
+#[case(needs = [needs::AMD, needs::EXACT], also_emulated)]
+fn amd_masked_entries_have_12_bit_events(pmu: &Pmu, g: &mut Guest) {
+    expect_whole_number_compared(pmu, g, |Encoding { event, .. }| {
+        EventFilter::masked(EventFilter::DENY, [MaskedEntry { event, umask_mask: 0, umask_match: 0, exclude: false }])
+    });
 }

@@ -1,13 +1,6 @@
 //! What each kind of event filter lets through, and which filters are refused.
 
-use pmucheck_guest::x86::{Errno, EventFilter, MaskedEntry};
-use pmucheck_profiles::Encoding;
-
-use super::{denying, expect_denied, install};
-use crate::x86::overflow::{overflow_once, take_status};
 use crate::x86::support::*;
-
-const NEEDS: &[Need] = &[needs::EXACT];
 
 /// The exact events, and two that differ only in their unit mask.
 fn witnesses(pmu: &Pmu) -> Vec<(Event, Encoding)> {
@@ -22,11 +15,11 @@ fn witnesses(pmu: &Pmu) -> Vec<(Event, Encoding)> {
 fn expect_allowed(pmu: &Pmu, g: &mut Guest, allows: impl Fn(Encoding) -> bool) {
     let countings = witnesses(pmu).into_iter().zip(pmu.general_counters().cycle());
     // The bits beside the event and unit mask must not matter.
-    for round in rounds(g, countings.map(|((event, _), counter)| Counting::new(pmu, counter, event).interrupting())) {
-        let mut meter = Meter::program(pmu, g, round);
+    let countings = countings.map(|((event, _), counter)| Counting::new(pmu, counter, event).interrupting());
+    Meter::each_round(pmu, g, countings, |g, meter| {
         let counts = meter.measure(g, |g| {
             workload::loads(g, 20, true);
-            workload::spin_in_form(g, 1);
+            workload::spin_maybe_emulated(g, 1);
         });
         for count in counts {
             if pmu.encoding(count.counting.event).is_some_and(&allows) {
@@ -35,8 +28,7 @@ fn expect_allowed(pmu: &Pmu, g: &mut Guest, allows: impl Fn(Encoding) -> bool) {
                 expect_denied(&count);
             }
         }
-        meter.release(g);
-    }
+    });
 }
 
 /// Lists of none, each one and all of the witnesses, out of order among near misses, and filled up to the limit.
@@ -64,19 +56,19 @@ fn plain_lists(pmu: &Pmu, g: &mut Guest, action: u32) {
 }
 
 /// Under an allow list, the listed events count exactly and all others stand still.
-#[case(needs = NEEDS, sweep = sweep::generations, also_emulated)]
+#[case(needs = [needs::EXACT], sweep = sweep::generations, also_emulated)]
 fn allow_list(pmu: &Pmu, g: &mut Guest) {
     plain_lists(pmu, g, EventFilter::ALLOW);
 }
 
 /// Under a deny list, the listed events stand still and all others count exactly.
-#[case(needs = NEEDS, sweep = sweep::generations, also_emulated)]
+#[case(needs = [needs::EXACT], sweep = sweep::generations, also_emulated)]
 fn deny_list(pmu: &Pmu, g: &mut Guest) {
     plain_lists(pmu, g, EventFilter::DENY);
 }
 
-/// A denied event stands still on every general counter, whose select still reads as it was written.
-#[case(needs = NEEDS)]
+/// A denied event stands still on every general counter, whose event selector still reads as it was written.
+#[case(needs = [needs::EXACT])]
 fn applies_to_every_counter(pmu: &Pmu, g: &mut Guest) {
     install(g, denying(pmu, [Event::Branches]));
     Meter::each(pmu, g, Counting::everywhere(pmu, Event::Branches), |g, meter, Counting { counter, select, .. }| {
@@ -93,7 +85,7 @@ fn applies_to_every_counter(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A masked list names an event if one of its include entries matches it and none of its exclude entries does.
-#[case(needs = NEEDS, also_emulated)]
+#[case(needs = [needs::EXACT], also_emulated)]
 fn masked_entries(pmu: &Pmu, g: &mut Guest) {
     let events: Vec<_> = witnesses(pmu).into_iter().map(|(_, encoding)| encoding.event).collect();
     // The mask, the match, and whether it excludes. The witnesses' unit masks are 0, 0x4F and 0x41.
@@ -147,10 +139,9 @@ fn fixed_bitmap(pmu: &Pmu, g: &mut Guest) {
         let listed = own_events().filter(|_| bitmap.count_ones() % 2 == 1);
         install(g, EventFilter::new(action, listed).with_fixed_counters(bitmap));
         g.context(format_args!("with action {action} and the fixed bitmap {bitmap:#x}"));
-        for round in rounds(g, Counting::fixed(pmu)) {
-            let mut meter = Meter::program(pmu, g, round);
+        Meter::each_round(pmu, g, Counting::fixed(pmu), |g, meter| {
             let counts = meter.window(g, |g| {
-                workload::spin_in_form(g, 1);
+                workload::spin_maybe_emulated(g, 1);
                 workload::everything(g);
             });
             for count in counts {
@@ -160,8 +151,7 @@ fn fixed_bitmap(pmu: &Pmu, g: &mut Guest) {
                     expect_denied(&count);
                 }
             }
-            meter.release(g);
-        }
+        });
     }
 }
 
@@ -183,7 +173,7 @@ fn denied_fixed_counter_stays_denied(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A counter that has counted an allowed event gains nothing from emulated instructions once it is given a denied one.
-#[case(needs = NEEDS, also_emulated)]
+#[case(needs = [needs::EXACT], also_emulated)]
 fn denied_event_ignores_emulation(pmu: &Pmu, g: &mut Guest) {
     install(g, denying(pmu, [Event::Instructions]));
     Meter::each(pmu, g, Counting::everywhere(pmu, Event::Branches), |g, meter, Counting { counter, .. }| {
@@ -192,14 +182,14 @@ fn denied_event_ignores_emulation(pmu: &Pmu, g: &mut Guest) {
         g.context("after the counter was switched to a denied event");
         let counts = meter.window(g, |g| {
             drop(g.cpuid(0, 0));
-            workload::spin_in_form(g, 2);
+            workload::spin_maybe_emulated(g, 2);
         });
         expect_denied(&counts[0]);
     });
 }
 
-/// A denied counter that is about to wrap keeps its value, sets no status bit and raises no interrupt.
-#[case(needs = NEEDS, also_emulated)]
+/// A denied counter that is about to wrap keeps its value, sets no status bit and raises no PMI.
+#[case(needs = [needs::EXACT], also_emulated)]
 fn denied_counter_does_not_overflow(pmu: &Pmu, g: &mut Guest) {
     install(g, denying(pmu, [Event::Branches, Event::Instructions]).with_fixed_counters(u32::MAX));
     g.accept_overflow_interrupts(Delivery::Vector);
@@ -216,7 +206,7 @@ fn denied_counter_does_not_overflow(pmu: &Pmu, g: &mut Guest) {
 
 /// An unknown action or flag and an over-long list are refused, and leave the old filter in force.
 /// A plain entry with stray bits is accepted and matches nothing.
-#[case(needs = NEEDS)]
+#[case(needs = [needs::EXACT])]
 fn bad_filters_are_refused(pmu: &Pmu, g: &mut Guest) {
     let branches = pmu.encoding(Event::Branches).map_or(0, Encoding::bits);
     let open = denying(pmu, []);
@@ -228,7 +218,7 @@ fn bad_filters_are_refused(pmu: &Pmu, g: &mut Guest) {
         (EventFilter { entries: vec![0; EventFilter::MOST_ENTRIES + 1], ..open.clone() }, Errno::TOO_BIG),
     ];
     for (filter, errno) in bad.into_iter().chain(unknown_flags) {
-        g.host().set_event_filter(filter).expect_eq(errno.0, basis::EVENT_FILTER);
+        g.host().set_event_filter(filter).expect(errno, basis::EVENT_FILTER);
     }
     g.context("after the refusals");
     expect_allowed(pmu, g, |encoding| encoding.bits() != branches);
@@ -247,7 +237,7 @@ fn bad_masked_entries_are_refused(pmu: &Pmu, g: &mut Guest) {
     let fields = MaskedEntry { event, umask_mask: 0xff, umask_match: 0xff, exclude: true };
     let filter = |entry| EventFilter { entries: vec![0, entry], ..EventFilter::masked(EventFilter::DENY, []) };
     install(g, filter(fields.bits()));
-    for bit in pmucheck_profiles::set_bits(!fields.bits()) {
-        g.host().set_event_filter(filter(1 << bit)).expect_eq(Errno::INVALID.0, basis::EVENT_FILTER);
+    for bit in set_bits(!fields.bits()) {
+        g.host().set_event_filter(filter(1 << bit)).expect(Errno::INVALID, basis::EVENT_FILTER);
     }
 }

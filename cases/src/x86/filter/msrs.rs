@@ -24,13 +24,13 @@ fn msr_filter_denies_reads(pmu: &Pmu, g: &mut Guest) {
         g.host().set_msr_filter(MsrFilter { denied_reads: denied(&registers), ..MsrFilter::default() });
         for &(register, value, is_denied) in &registers {
             g.context(if is_denied { "with reads of it denied" } else { "with reads of others denied" });
-            let read = g.in_variant_form(|g| g.try_rdmsr(register));
+            let read = g.maybe_emulated(|g| g.try_rdmsr(register));
             read.fault.expect_gp_if(is_denied, basis::MSR_FILTER);
             read.value.expect_eq(if is_denied { 0 } else { value }, basis::MSR_FILTER);
-            g.in_variant_form(|g| g.try_wrmsr(register, value)).expect_none(basis::MSR_FILTER);
+            g.maybe_emulated(|g| g.try_wrmsr(register, value)).expect_none(basis::MSR_FILTER);
         }
         if let Some(&(register, value, _)) = registers.get(half) {
-            g.host().get_msr(register).1.expect_eq(value, basis::MSR_FILTER);
+            g.host().get_msr(register).value.expect_eq(value, basis::MSR_FILTER);
         }
         pmu.counters()
             .for_each(|counter| drop(g.rdpmc(counter).expect_eq(distinct_value(pmu, counter), basis::MSR_FILTER)));
@@ -45,11 +45,11 @@ fn msr_filter_denies_writes(pmu: &Pmu, g: &mut Guest) {
         g.host().set_msr_filter(MsrFilter { denied_writes: denied(&registers), ..MsrFilter::default() });
         for &(register, value, is_denied) in &registers {
             g.context(if is_denied { "with writes to it denied" } else { "with writes to others denied" });
-            g.in_variant_form(|g| g.try_wrmsr(register, 0u64)).expect_gp_if(is_denied, basis::MSR_FILTER);
+            g.maybe_emulated(|g| g.try_wrmsr(register, 0u64)).expect_gp_if(is_denied, basis::MSR_FILTER);
             g.rdmsr(register).expect_eq(if is_denied { value } else { 0 }, basis::MSR_FILTER);
         }
         if let Some(&register) = denied(&registers).first() {
-            g.host().set_msr(register, 0u64).expect_eq(1, basis::MSR_FILTER);
+            g.host().set_msr(register, 0u64).expect_accepted(basis::MSR_FILTER);
         }
     }
 }

@@ -1,31 +1,30 @@
-//! The group `lbr`: Intel's last branch records, legacy and architectural.
+//! The group `lbr`: Intel's last branch recording (LBR), legacy and architectural.
 
-pub mod branches;
-pub mod contents;
-pub mod filters;
-mod recorder;
-pub mod registers;
-pub mod state;
+mod contents;
+mod driver;
+mod filters;
+mod registers;
+mod state;
 
 use pmucheck_profiles::lbr::Stack;
 
-use super::support::*;
+use crate::x86::support::*;
 
-const RECORDS: Basis = Basis::Architecture(
-    "Intel SDM vol. 3B, \"LBR Stack\" and, for architectural records, \"Last Branch Records\": \"Logged Operations\"",
+const LBR_STACK: Basis = Basis::Architecture(
+    "Intel SDM vol. 3B, \"LBR Stack\" and, for architectural LBR, \"Last Branch Records\": \"Logged Operations\"",
 );
 
-/// Software finds the newest legacy record by masking, so it knows no other depths.
-const OFFERED: Need = Need("needs branch records", |pmu| {
+/// Software finds the newest legacy LBR entry by masking, so it knows no other depths.
+const OFFERED: Need = Need("needs the LBR", |pmu| {
     pmu.lbr_stack().is_some_and(|stack| stack.is_architectural || stack.depth().is_power_of_two())
 });
-const ARCHITECTURAL: Need = Need("needs architectural branch records", |pmu| stack(pmu).is_architectural);
-/// Older parts call their records read-only.
-const WRITABLE: Need = Need("needs branch records that software can restore", |pmu| {
+const ARCHITECTURAL: Need = Need("needs architectural LBR", |pmu| stack(pmu).is_architectural);
+/// Older parts call their LBR entries read-only.
+const WRITABLE: Need = Need("needs LBR entries that software can restore", |pmu| {
     stack(pmu).is_architectural || stack(pmu).filters.call_stack
 });
 
-/// The records of a PMU that meets [`OFFERED`].
+/// The LBR entries of a PMU that meets [`OFFERED`].
 fn stack(pmu: &Pmu) -> Stack {
-    pmu.lbr_stack().expect("the case needs branch records")
+    pmu.lbr_stack().expect("the case needs the LBR")
 }

@@ -1,16 +1,16 @@
-//! The registers of the branch records: which exist, and what they take.
+//! The registers of the LBR: which exist, and what they take.
 
+use pmucheck_profiles::Lbr;
 use pmucheck_profiles::lbr::LbrControl;
-use pmucheck_profiles::{Lbr, set_bits};
 
-use super::branches::jumps;
-use super::recorder::{Recorder, Settings};
-use super::{ARCHITECTURAL, OFFERED, RECORDS, WRITABLE, stack};
+use super::driver::{LbrConfig, LbrDriver};
+use super::{ARCHITECTURAL, LBR_STACK, OFFERED, WRITABLE, stack};
+use crate::x86::support::branches::jumps;
 use crate::x86::support::*;
 
 const DEPTH: Basis = Basis::Architecture("Intel SDM vol. 3B, \"Last Branch Records\": \"Depth\"");
 
-/// The registers of a kind of branch records that the guest is not offered do not exist.
+/// The registers of a kind of LBR that the guest is not offered do not exist.
 #[case(without_pmu, needs = [needs::INTEL], sweep = sweep::without_lbr)]
 fn absent_unless_offered(pmu: &Pmu, g: &mut Guest) {
     let is_architectural = matches!(pmu.lbr, Some(Lbr::Architectural(_)));
@@ -20,42 +20,43 @@ fn absent_unless_offered(pmu: &Pmu, g: &mut Guest) {
             expect_absent(g, register, value);
         }
     }
-    // CPUID cannot deny legacy records. It is KVM's rule that format 0 does, and Intel's that the two kinds never meet.
+    // CPUID cannot deny the legacy LBR. It is KVM's rule that format 0 does, and Intel's that the two kinds never meet.
     if is_architectural || pmu.lbr.is_none() && g.platform().kvm_rules {
         for register in [msr::LBR_SELECT, msr::LBR_TOS].into_iter().chain([0x40, 0x60, 0x680, 0x6c0, 0xdc0].map(Msr)) {
-            expect_absent_despite(g, register, 0, (!pmu.exists()).then_some(&bugs::RECORDS_OUTLIVE_PMU));
+            expect_absent_despite(g, register, 0, (!pmu.exists()).then_some(&bugs::LBR_OUTLIVES_PMU));
         }
     }
 }
 
-/// Software can write every record and the top of the stack, as a context switch does, and recording goes on from there.
+/// Software can write every LBR entry and the top of the stack, as a context switch does, and recording goes on from
+/// there.
 #[case(needs = [OFFERED, WRITABLE])]
 fn software_restores_records(pmu: &Pmu, g: &mut Guest) {
     const TOP: u32 = 5;
-    let mut recorder = Recorder::start(pmu, g, Settings::EVERYTHING);
-    recorder.rewind(g);
+    let mut lbr = LbrDriver::start(pmu, g, LbrConfig::EVERYTHING);
+    lbr.rewind(g);
     // Newest first, for the reason in `records_outlast_a_gap`. Each value is an address, and a count of cycles too.
-    let values: Vec<_> = (0..recorder.depth).flat_map(|age| recorder.registers_of(0, age)).zip(0x1000u64..).collect();
+    let values: Vec<_> = (0..lbr.depth).flat_map(|age| lbr.registers_of(0, age)).zip(0x1000u64..).collect();
     values.iter().for_each(|&(register, value)| g.wrmsr(register, value));
-    values.iter().for_each(|&(register, value)| drop(g.rdmsr(register).expect_eq(value, RECORDS)));
-    let newest = if recorder.stack.is_architectural { 0 } else { TOP % u32::from(recorder.depth) };
-    if !recorder.stack.is_architectural {
+    expect_state(g, &values, LBR_STACK);
+    let newest = if lbr.stack.is_architectural { 0 } else { TOP % u32::from(lbr.depth) };
+    if !lbr.stack.is_architectural {
         g.wrmsr(msr::LBR_TOS, newest);
     }
     g.context("after one more jump");
     let taken = jumps(g, 1);
-    let [added, restored] = &recorder.newest(g, 2)[..] else { return g.skip("needs two branch records") };
-    added.expect(&taken[0], RECORDS);
-    let written = values.iter().find(|(register, _)| register.0 == recorder.stack.source.0 + newest);
-    restored.source.expect_eq(written.expect("every source was written").1, RECORDS);
-    recorder.release(g);
+    let [added, restored] = &lbr.newest(g, 2)[..] else { return g.skip("needs two LBR entries") };
+    added.expect(&taken[0], LBR_STACK);
+    let written = values.iter().find(|(register, _)| register.0 == lbr.stack.source.0 + newest);
+    restored.source.expect_eq(written.expect("every source was written").1, LBR_STACK);
+    lbr.release(g);
 }
 
-/// IA32_LBR_DEPTH takes the enumerated depths and no others, and each write that it takes clears the records.
+/// IA32_LBR_DEPTH takes the enumerated depths and no others, and each write that it takes clears the LBR entries.
 #[case(needs = [OFFERED, ARCHITECTURAL])]
 fn depth_register(pmu: &Pmu, g: &mut Guest) {
-    let recorder = Recorder::start(pmu, g, Settings::EVERYTHING);
-    let depths: Vec<_> = recorder.stack.depths().collect();
+    let lbr = LbrDriver::start(pmu, g, LbrConfig::EVERYTHING);
+    let depths: Vec<_> = lbr.stack.depths().collect();
     for depth in (0..=72).step_by(8).chain([1, 33]).filter(|depth| !depths.contains(depth)) {
         g.try_wrmsr(msr::LBR_DEPTH, depth).expect_gp(DEPTH);
     }
@@ -65,10 +66,10 @@ fn depth_register(pmu: &Pmu, g: &mut Guest) {
         g.wrmsr(msr::LBR_DEPTH, depth);
         g.context(format_args!("after a write of depth {depth}"));
         g.rdmsr(msr::LBR_DEPTH).expect_eq(depth.into(), DEPTH);
-        recorder.stack.columns().into_iter().flatten().for_each(|first| drop(g.rdmsr(first).expect_eq(0, DEPTH)));
+        lbr.stack.columns().into_iter().flatten().for_each(|first| drop(g.rdmsr(first).expect_eq(0, DEPTH)));
     }
-    g.wrmsr(msr::LBR_DEPTH, recorder.depth);
-    recorder.release(g);
+    g.wrmsr(msr::LBR_DEPTH, lbr.depth);
+    lbr.release(g);
 }
 
 /// IA32_LBR_CTL keeps the bits that CPUID enumerates, and any other bit raises #GP.
@@ -82,6 +83,6 @@ fn control_reserved_bits(pmu: &Pmu, g: &mut Guest) {
     }
     for value in set_bits(valid.into()).map(|bit| 1u64 << bit).chain([0]) {
         g.wrmsr(msr::LBR_CTL, value);
-        g.rdmsr(msr::LBR_CTL).expect_eq(value, RECORDS);
+        g.rdmsr(msr::LBR_CTL).expect_eq(value, LBR_STACK);
     }
 }

@@ -1,30 +1,29 @@
-//! The records belong to their vCPU: across exits, beside other vCPUs and through a migration.
+//! The LBR entries belong to their vCPU: across exits, beside other vCPUs and through a migration.
 
 use iced_x86::code_asm::*;
-use pmucheck_guest::x86::PeerVm;
 
-use super::branches::{BranchClass, jumps, take_each};
-use super::recorder::{Recorder, Settings};
-use super::{OFFERED, RECORDS, WRITABLE, stack};
+use super::driver::{LbrConfig, LbrDriver};
+use super::{LBR_STACK, OFFERED, WRITABLE, stack};
+use crate::x86::support::branches::{BranchClass, jumps, take_each};
 use crate::x86::support::*;
 
 const FILTERS: Need = Need("needs the branch filter", |pmu| stack(pmu).filters.classes);
 const NO_LEAK: Basis =
-    Basis::Kvm("intel_pmu_handle_lbr_msrs_access: a guest reads zero in place of records that are not its own");
+    Basis::Kvm("intel_pmu_handle_lbr_msrs_access: a guest reads zero in place of LBR entries that are not its own");
 
 /// A filter where there is one, so that its register is part of the state.
-fn no_conditional_branches(pmu: &Pmu) -> Settings {
-    if stack(pmu).filters.classes { Settings::without(BranchClass::Conditional) } else { Settings::EVERYTHING }
+fn no_conditional_branches(pmu: &Pmu) -> LbrConfig {
+    if stack(pmu).filters.classes { LbrConfig::without(BranchClass::Conditional) } else { LbrConfig::EVERYTHING }
 }
 
-/// Expects that recording is still on and filtered as `settings` says.
-fn expect_recording(g: &mut Guest, recorder: &mut Recorder, settings: Settings, basis: Basis) {
+/// Expects that recording is still on and filtered as `config` says.
+fn expect_recording(g: &mut Guest, lbr: &mut LbrDriver, config: LbrConfig, basis: Basis) {
     let mut taken = take_each(g, [BranchClass::Jump, BranchClass::Conditional]);
-    taken.retain(|taken| settings.admits(taken.class));
-    recorder.expect(g, &taken, basis);
+    taken.retain(|taken| config.admits(taken.class));
+    lbr.expect(g, &taken, basis);
 }
 
-/// After any kind of VM exit, every record is still the guest's own: none has a host address, and none is lost.
+/// After any kind of VM exit, every LBR entry is still the guest's own: none has a host address, and none is lost.
 #[case(needs = [OFFERED])]
 fn exits_leave_no_trace(pmu: &Pmu, g: &mut Guest) {
     let services = g.platform().services;
@@ -33,57 +32,58 @@ fn exits_leave_no_trace(pmu: &Pmu, g: &mut Guest) {
         ("an exit to user space", services.host_steps, |g| g.host().exit()),
         ("a move to another host CPU", services.other_cpu, |g| g.host().move_to_other_cpu()),
     ];
-    let settings = no_conditional_branches(pmu);
-    let mut recorder = Recorder::start(pmu, g, settings);
+    let config = no_conditional_branches(pmu);
+    let mut lbr = LbrDriver::start(pmu, g, config);
     for (name, _, exit) in exits.into_iter().filter(|(_, is_possible, _)| *is_possible) {
         g.context(format_args!("after {name}"));
-        let taken = jumps(g, recorder.depth);
+        let taken = jumps(g, lbr.depth);
         exit(g);
-        recorder.expect(g, &taken, RECORDS);
-        expect_recording(g, &mut recorder, settings, RECORDS);
+        lbr.expect(g, &taken, LBR_STACK);
+        expect_recording(g, &mut lbr, config, LBR_STACK);
     }
-    recorder.release(g);
+    lbr.release(g);
 }
 
-/// Records that were stopped, as for reading them, are still there after the CPU has waited in HLT.
+/// The entries of an LBR that was stopped, as for reading them, are still there after the CPU has waited in HLT.
 #[case(needs = [OFFERED])]
 fn stopped_records_outlast_a_halt(pmu: &Pmu, g: &mut Guest) {
-    let recorder = Recorder::start(pmu, g, Settings::EVERYTHING);
+    let lbr = LbrDriver::start(pmu, g, LbrConfig::EVERYTHING);
     let taken = jumps(g, 2);
-    recorder.switch(g, false);
+    lbr.switch(g, false);
     // Longer than KVM polls, so that the vCPU's thread sleeps.
     g.halt_for(400_000);
-    for (record, taken) in recorder.newest(g, taken.len()).iter().zip(taken.iter().rev()) {
-        record.expect_unless_wiped(taken, RECORDS, &bugs::STOPPED_RECORDS_LOST);
+    for (entry, taken) in lbr.newest(g, taken.len()).iter().zip(taken.iter().rev()) {
+        entry.expect_unless_wiped(taken, LBR_STACK, &bugs::LBR_LOST_WHILE_STOPPED);
     }
-    recorder.release(g);
+    lbr.release(g);
 }
 
-/// The records behind an empty one, as software leaves them halfway through a restore, outlast an exit to user space.
+/// The LBR entries behind an empty one, as software leaves them halfway through a restore, outlast an exit to user
+/// space.
 #[case(needs = [OFFERED, WRITABLE])]
 fn records_outlast_a_gap(pmu: &Pmu, g: &mut Guest) {
-    let mut recorder = Recorder::start(pmu, g, Settings::EVERYTHING);
-    recorder.rewind(g);
+    let mut lbr = LbrDriver::start(pmu, g, LbrConfig::EVERYTHING);
+    lbr.rewind(g);
     let taken = jumps(g, 3);
-    recorder.registers_of(3, 0).for_each(|register| g.wrmsr(register, 0u64));
+    lbr.registers_of(3, 0).for_each(|register| g.wrmsr(register, 0u64));
     g.host().exit();
-    for (record, taken) in recorder.newest(g, taken.len()).iter().zip(taken.iter().rev()).skip(1) {
-        record.expect_unless_wiped(taken, RECORDS, &bugs::RECORDS_BEHIND_GAP_LOST);
+    for (entry, taken) in lbr.newest(g, taken.len()).iter().zip(taken.iter().rev()).skip(1) {
+        entry.expect_unless_wiped(taken, LBR_STACK, &bugs::LBR_LOST_BEHIND_GAP);
     }
-    recorder.release(g);
+    lbr.release(g);
 }
 
-/// Runs `look` on a vCPU of another VM, while this one has a full stack of records under a filter.
+/// Runs `look` on a vCPU of another VM, while this one has a full stack of LBR entries under a filter.
 fn in_new_vm<T>(pmu: &Pmu, g: &mut Guest, look: impl FnOnce(&mut Guest) -> T) -> T {
     let (peer, seen) = g.peer(PeerVm::Other, look);
-    let recorder = Recorder::start(pmu, g, no_conditional_branches(pmu));
-    jumps(g, recorder.depth);
+    let lbr = LbrDriver::start(pmu, g, no_conditional_branches(pmu));
+    jumps(g, lbr.depth);
     g.host().run(peer);
-    recorder.release(g);
+    lbr.release(g);
     seen
 }
 
-/// A new vCPU finds every record empty, with no address of the host or of the guest that ran before it.
+/// A new vCPU finds every LBR entry empty, with no address of the host or of the guest that ran before it.
 #[case(needs = [OFFERED])]
 fn new_vcpu_sees_no_records(pmu: &Pmu, g: &mut Guest) {
     let stack = stack(pmu);
@@ -114,60 +114,61 @@ fn new_vcpu_has_no_filter(pmu: &Pmu, g: &mut Guest) {
     in_new_vm(pmu, g, |g| g.rdmsr(register)).expect_eq(0, CLEARED_AT_RESET);
 }
 
-/// Two vCPUs that take turns on one host CPU each keep their own records and filter.
+/// Two vCPUs that take turns on one host CPU each keep their own LBR entries and filter.
 #[case(needs = [OFFERED])]
 fn each_vcpu_has_its_own(pmu: &Pmu, g: &mut Guest) {
-    let around = |g: &mut Guest, name: &str, settings: Settings, other_turn: &dyn Fn(&mut Guest)| {
-        let mut recorder = Recorder::start(pmu, g, settings);
+    let around = |g: &mut Guest, name: &str, config: LbrConfig, other_turn: &dyn Fn(&mut Guest)| {
+        let mut lbr = LbrDriver::start(pmu, g, config);
         let taken = jumps(g, 3);
         other_turn(g);
         g.context(name);
-        recorder.expect(g, &taken, basis::PER_PROCESSOR);
-        expect_recording(g, &mut recorder, settings, basis::PER_PROCESSOR);
-        recorder.release(g);
+        lbr.expect(g, &taken, basis::PER_PROCESSOR);
+        expect_recording(g, &mut lbr, config, basis::PER_PROCESSOR);
+        lbr.release(g);
     };
-    let (peer, ()) = g.peer(PeerVm::Same, |g| around(g, "on the second vCPU", Settings::EVERYTHING, &|g| g.end_turn()));
+    let (peer, ()) =
+        g.peer(PeerVm::Same, |g| around(g, "on the second vCPU", LbrConfig::EVERYTHING, &|g| g.end_turn()));
     around(g, "on the first vCPU", no_conditional_branches(pmu), &|g| g.host().run(peer));
     g.host().run(peer);
 }
 
-/// When another VM's vCPU ends on the same host CPU, a vCPU keeps its own records and gets none of the other's.
+/// When another VM's vCPU ends on the same host CPU, a vCPU keeps its own LBR entries and gets none of the other's.
 #[case(needs = [OFFERED])]
 fn ending_vcpu_leaves_no_records(pmu: &Pmu, g: &mut Guest) {
     let (peer, last_of_peer) = g.peer(PeerVm::Other, |g| {
-        // All of them: host perf takes an empty record as a sign that it has to restore.
-        let depth = Recorder::start(pmu, g, Settings::EVERYTHING).depth;
-        let taken = jumps(g, depth).pop().expect("there are records");
+        // All of them: host perf takes an empty LBR entry as a sign that it has to restore.
+        let depth = LbrDriver::start(pmu, g, LbrConfig::EVERYTHING).depth;
+        let taken = jumps(g, depth).pop().expect("there are entries");
         g.end_turn();
         taken
     });
     g.host().run(peer);
-    let recorder = Recorder::start(pmu, g, Settings::EVERYTHING);
+    let lbr = LbrDriver::start(pmu, g, LbrConfig::EVERYTHING);
     let own = jumps(g, 1).remove(0);
     g.host().end(peer);
-    let [source, target] = recorder.newest(g, 1)[0].expect(&own, basis::PER_PROCESSOR);
-    source.bug(&bugs::RECORDS_OF_ENDED_THREAD, last_of_peer.source);
-    target.bug(&bugs::RECORDS_OF_ENDED_THREAD, last_of_peer.target);
-    recorder.release(g);
+    let [source, target] = lbr.newest(g, 1)[0].expect(&own, basis::PER_PROCESSOR);
+    source.bug(&bugs::LBR_OF_ENDED_THREAD, last_of_peer.source);
+    target.bug(&bugs::LBR_OF_ENDED_THREAD, last_of_peer.target);
+    lbr.release(g);
 }
 
-/// A VMM can save the records and their controls, and in the new VM they are the same and recording goes on.
+/// A VMM can save the LBR entries and their controls, and in the new VM they are the same and recording goes on.
 #[case(needs = [OFFERED, WRITABLE])]
 fn records_survive_migration(pmu: &Pmu, g: &mut Guest) {
-    let settings = no_conditional_branches(pmu);
-    let mut recorder = Recorder::start(pmu, g, settings);
-    recorder.rewind(g);
-    let added = recorder.depth + 1;
+    let config = no_conditional_branches(pmu);
+    let mut lbr = LbrDriver::start(pmu, g, config);
+    lbr.rewind(g);
+    let added = lbr.depth + 1;
     let taken = jumps(g, added);
-    // KVM lists none of these, so a VMM has to know them. A write of the depth clears the records, so it comes first.
-    let extent = if recorder.stack.is_architectural { msr::LBR_DEPTH } else { msr::LBR_TOS };
-    let controls = recorder.controls(true).into_iter().map(|(register, _)| register);
+    // KVM lists none of these, so a VMM has to know them. A write of the depth clears the entries, so it comes first.
+    let extent = if lbr.stack.is_architectural { msr::LBR_DEPTH } else { msr::LBR_TOS };
+    let controls = lbr.controls(true).into_iter().map(|(register, _)| register);
     // The vCPU's thread sleeps between two registers, so the newest goes first: see `records_outlast_a_gap`.
-    let entries = (0..recorder.depth).flat_map(|age| recorder.registers_of(added, age));
+    let entries = (0..lbr.depth).flat_map(|age| lbr.registers_of(added, age));
     let registers = controls.chain([extent]).chain(entries).collect();
     g.host().migrate_with(registers).expect_eq(0, basis::SAVE_AND_RESTORE);
     g.context("in the new VM");
-    recorder.expect(g, &taken, basis::SAVE_AND_RESTORE);
-    expect_recording(g, &mut recorder, settings, basis::SAVE_AND_RESTORE);
-    recorder.release(g);
+    lbr.expect(g, &taken, basis::SAVE_AND_RESTORE);
+    expect_recording(g, &mut lbr, config, basis::SAVE_AND_RESTORE);
+    lbr.release(g);
 }

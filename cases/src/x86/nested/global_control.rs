@@ -2,8 +2,6 @@
 
 use super::*;
 
-const NEEDS: &[Need] = &[needs::INTEL, needs::GLOBAL];
-
 const ENTRY: Basis = Basis::Architecture(
     "Intel SDM vol. 3C, \"Checks on\" and \"Loading Guest Control Registers, Debug Registers, and MSRs\"",
 );
@@ -19,48 +17,51 @@ fn loading(entry: bool, exit: bool) -> Controls {
 
 /// Calls `check` with the control off and every bit in the field, and then with it on and each bit alone. It gets the
 /// field, and the register's value after the transition or `None` if that is refused.
-fn each_bit(pmu: &Pmu, g: &mut Guest, controls: Controls, check: impl Fn(&mut Guest, &Hypervisor, u64, Option<u64>)) {
-    let has_metrics = pmu.capabilities.is_some_and(|capabilities| capabilities.perf_metrics());
+fn each_bit(pmu: &Pmu, g: &mut Guest, controls: Controls, check: impl Fn(&mut Guest, &L1, u64, Option<u64>)) {
+    let has_metrics = pmu.capabilities.unwrap_or_default().perf_metrics();
     let before = Global::of(pmu.counters());
     let defined = before.with_perf_metrics(has_metrics).into_bits();
-    let mut inner = Hypervisor::start(g);
+    let mut l1 = L1::start(g);
     g.wrmsr(msr::GLOBAL_CTRL, before);
     g.context("with the control off and every bit in the field");
-    check(g, &inner, u64::MAX, Some(before.into()));
-    inner.configure(g, controls);
+    check(g, &l1, u64::MAX, Some(before.into()));
+    l1.configure(g, controls);
     for bit in (0..64).map(|bit| 1 << bit) {
         g.context(format_args!("with the control on and {bit:#x} in the field"));
-        check(g, &inner, bit, (bit & defined != 0).then_some(bit));
+        check(g, &l1, bit, (bit & defined != 0).then_some(bit));
     }
 }
 
 /// With its control on, a VM entry loads each counter's bit, and fails as invalid guest state on each reserved one.
 /// With it off, the field is ignored.
-#[case(needs = NEEDS, seen_to_fail = "Linux 7.3 in the lab on all-events, with prepare_vmcs02 changed to load zero")]
+#[case(
+    needs = [needs::INTEL, needs::GLOBAL],
+    seen_to_fail = "Linux 7.3 in the lab on all-events, with prepare_vmcs02 changed to load zero"
+)]
 fn entry_loads_global_ctrl(pmu: &Pmu, g: &mut Guest) {
-    each_bit(pmu, g, loading(true, false), |g, inner, field, after| {
-        inner.set_global_control(g, field, 0);
-        let trip = inner.attempt(g, "the entry", |g| {
+    each_bit(pmu, g, loading(true, false), |g, l1, field, after| {
+        l1.set_global_control(g, field, 0);
+        let l2 = l1.attempt(g, "the entry", |g| {
             if let Some(after) = after {
                 let check = g.rdmsr(msr::GLOBAL_CTRL).expect_eq(after, ENTRY);
-                check.bug_if(after != field, &bugs::NESTED_GLOBAL_CONTROL_STALE, 0);
+                check.bug_if(after != field, &bugs::NESTED_GLOBAL_CTRL_STALE, 0);
             }
         });
-        trip.expect(if after.is_some() { Outcome::Completed } else { Outcome::InvalidGuestState }, ENTRY);
+        l2.expect(if after.is_some() { L2Ending::Completed } else { L2Ending::InvalidGuestState }, ENTRY);
     });
 }
 
 /// With its control on, a VM exit loads each counter's bit, and each reserved one fails the entry as invalid host
 /// state. With it off, the field is ignored.
 #[case(
-    needs = NEEDS,
+    needs = [needs::INTEL, needs::GLOBAL],
     seen_to_fail = "Linux 7.3 in the lab on all-events, with nested_vmx_check_host_state changed to accept every value"
 )]
 fn exit_loads_global_ctrl(pmu: &Pmu, g: &mut Guest) {
-    each_bit(pmu, g, loading(false, true), |g, inner, field, after| {
-        inner.set_global_control(g, 0, field);
-        let trip = inner.attempt(g, "the entry", |_| ());
-        trip.expect(if after.is_some() { Outcome::Completed } else { Outcome::InvalidHostState }, EXIT);
+    each_bit(pmu, g, loading(false, true), |g, l1, field, after| {
+        l1.set_global_control(g, 0, field);
+        let l2 = l1.attempt(g, "the entry", |_| ());
+        l2.expect(if after.is_some() { L2Ending::Completed } else { L2Ending::InvalidHostState }, EXIT);
         if let Some(after) = after {
             g.rdmsr(msr::GLOBAL_CTRL).expect_eq(after, EXIT);
         }
@@ -78,57 +79,56 @@ fn global_ctrl_loads_without_pmu(pmu: &Pmu, g: &mut Guest) {
     if pmu.exists() {
         g.with_pmu_disabled();
     }
-    let mut inner = Hypervisor::start(g);
-    inner.configure(g, loading(true, true));
+    let mut l1 = L1::start(g);
+    l1.configure(g, loading(true, true));
     let bits = [Counter::General(0), Counter::General(1), Counter::Fixed(0)].map(Counter::global_bit);
     let refused = bits.into_iter().chain([1 << 63]);
-    let refused = refused.flat_map(|bit| [(bit, 0, Outcome::InvalidGuestState), (0, bit, Outcome::InvalidHostState)]);
-    for (on_entry, on_exit, wanted) in refused.chain([(0, 0, Outcome::Completed)]) {
-        inner.set_global_control(g, on_entry, on_exit);
+    let refused = refused.flat_map(|bit| [(bit, 0, L2Ending::InvalidGuestState), (0, bit, L2Ending::InvalidHostState)]);
+    for (on_entry, on_exit, wanted) in refused.chain([(0, 0, L2Ending::Completed)]) {
+        l1.set_global_control(g, on_entry, on_exit);
         let name = format!("an entry that loads {on_entry:#x}, with an exit that loads {on_exit:#x}");
-        inner.attempt(g, name, |_| ()).expect(wanted, WITHOUT_PMU);
+        l1.attempt(g, name, |_| ()).expect(wanted, WITHOUT_PMU);
     }
 }
 
-/// Counters that an entry starts and an exit stops count exactly the inner guest. The other way round, they count none
-/// of it.
+/// Counters that an entry starts and an exit stops count exactly L2. The other way round, they count none of it.
 #[case(
     needs = [needs::INTEL, needs::GLOBAL, needs::EXACT],
     also_emulated,
     seen_to_fail = "Linux 7.3 in the lab on all-events, with prepare_vmcs02 changed to load zero"
 )]
 fn global_ctrl_loads_switch_counters(pmu: &Pmu, g: &mut Guest) {
-    let mut inner = Hypervisor::start(g);
-    inner.configure(g, loading(true, true));
-    with_exact_meters(pmu, g, |g, meter| {
+    let mut l1 = L1::start(g);
+    l1.configure(g, loading(true, true));
+    Meter::each_round(pmu, g, exact_countings(pmu), |g, meter| {
         let on = Global::of(meter.countings.iter().map(|counting| counting.counter)).into_bits();
         let both_levels = |g: &mut Guest| {
-            let tally = inner.run(g, |g| workload::spin_in_form(g, 40));
-            workload::spin_in_form(g, 25);
+            let tally = l1.run(g, |g| workload::spin_maybe_emulated(g, 40));
+            workload::spin_maybe_emulated(g, 25);
             tally
         };
         g.context("started by the entry and stopped by the exit");
-        inner.set_global_control(g, on, 0);
+        l1.set_global_control(g, on, 0);
         let tally = both_levels(g);
         for (value, &counting) in meter.read(g).into_iter().zip(&meter.countings) {
             Count::once(counting, value, tally).expect_exact(g, ENTRY);
         }
         g.context("stopped by the entry and started by the exit");
-        inner.set_global_control(g, 0, on);
+        l1.set_global_control(g, 0, on);
         for count in meter.window(g, |g| _ = both_levels(g)) {
             expect_around_transitions(g, &count, count.tally - tally + Tally { exits: 2, ..Tally::default() }, 2);
         }
     });
 }
 
-/// Where nothing loads the global control, counters that one level starts or stops stay so in the other.
+/// Where nothing loads PERF_GLOBAL_CTRL, counters that one level starts or stops stay so in the other.
 #[case(
     needs = [needs::GLOBAL, needs::EXACT],
     seen_to_fail = "Linux 7.3 in the lab on all-events, mediated, unchanged, under --strict"
 )]
 fn global_ctrl_carries_over(pmu: &Pmu, g: &mut Guest) {
-    let inner = Hypervisor::start(g);
-    with_exact_meters(pmu, g, |g, meter| {
+    let l1 = L1::start(g);
+    Meter::each_round(pmu, g, exact_countings(pmu), |g, meter| {
         let switch = |g: &mut Guest, on| if on { meter.start(g) } else { meter.stop(g) };
         let expect = |g: &mut Guest, on| {
             for count in running_counts(g, &meter.countings, |g| workload::spin(g, 100)) {
@@ -136,17 +136,17 @@ fn global_ctrl_carries_over(pmu: &Pmu, g: &mut Guest) {
                 let all = count.tally.of(event);
                 // KVM adds the instructions that it carries out itself by the true value.
                 if on {
-                    count.expect_exact(g, COUNTS).or_at_most(&bugs::NESTED_GLOBAL_CONTROL_STALE, exits);
+                    count.expect_exact(g, COUNTS).or_at_most(&bugs::NESTED_GLOBAL_CTRL_STALE, exits);
                 } else {
                     let native = all - exits..=all + allowance(g, event, count.tally);
-                    count.value.expect_eq(0, COUNTS).bug_within(&bugs::NESTED_GLOBAL_CONTROL_STALE, native);
+                    count.value.expect_eq(0, COUNTS).bug_within(&bugs::NESTED_GLOBAL_CTRL_STALE, native);
                 }
             }
         };
         for on in [true, false] {
             let [first, second] = if on { ["started", "stopped"] } else { ["stopped", "started"] };
             switch(g, on);
-            inner.run(g, |g| {
+            l1.run(g, |g| {
                 g.context(format_args!("in the inner guest, {first} by its hypervisor"));
                 expect(g, on);
                 switch(g, !on);

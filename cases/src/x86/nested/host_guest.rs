@@ -1,9 +1,6 @@
 //! AMD's GuestOnly and HostOnly, which confine a counter to one side of VMRUN.
 
-use pmucheck_guest::x86::{Errno, EventFilter};
-
 use super::*;
-use crate::x86::amd::modes::{MODE_BITS, MODES, confined};
 
 const NEEDS: &[Need] = &[
     Need("needs an AMD PMU with four counters", |pmu| !pmu.is_intel() && pmu.general_counters().count() >= 4),
@@ -46,7 +43,7 @@ fn four_counters<'a>(pmu: &'a Pmu, g: &mut Guest, event: Event) -> Meter<'a> {
 }
 
 fn short_workload(g: &mut Guest) {
-    workload::spin_in_form(g, 10);
+    workload::spin_maybe_emulated(g, 10);
     workload::spin(g, 300);
 }
 
@@ -54,18 +51,18 @@ fn short_workload(g: &mut Guest) {
 fn expect_mode(g: &mut Guest, countings: &[Counting], mode: Mode) {
     for count in running_counts(g, countings, short_workload).into_iter().map(described) {
         if counts_in(count.counting, mode) {
-            count.expect_exact(g, MODE_BITS);
+            count.expect_exact(g, basis::MODE_BITS);
         } else {
             let event = count.counting.event;
             let all = count.tally.of(event);
             let unconfined = all..=all + allowance(g, event, count.tally);
-            count.value.expect_eq(0, MODE_BITS).bug_within(&bugs::HOST_GUEST_ONLY_DROPPED, unconfined);
+            count.value.expect_eq(0, basis::MODE_BITS).bug_within(&bugs::HOST_GUEST_ONLY_DROPPED, unconfined);
         }
     }
 }
 
-/// Running counters follow EFER.SVME, VMRUN and #VMEXIT. GuestOnly counts in the inner guest, HostOnly in its
-/// hypervisor, and neither counts while SVM is off.
+/// Running counters follow EFER.SVME, VMRUN and #VMEXIT. GuestOnly counts in L2, HostOnly in L1, and neither counts
+/// while SVM is off.
 #[case(needs = NEEDS, sweep = sweep::generations, also_emulated, seen_to_fail = ALWAYS_DISABLED)]
 fn host_guest_bits_follow_mode(pmu: &Pmu, g: &mut Guest) {
     let meter = four_counters(pmu, g, Event::Instructions);
@@ -77,27 +74,27 @@ fn host_guest_bits_follow_mode(pmu: &Pmu, g: &mut Guest) {
     expect(g, "before SVM is on", Mode::SvmOff);
     g.set_svm_enable(true);
     expect(g, "before the first VMRUN", Mode::Host);
-    Hypervisor::start(g).run(g, |g| expect(g, "in the inner guest", Mode::Guest));
+    L1::start(g).run(g, |g| expect(g, "in the inner guest", Mode::Guest));
     expect(g, "after #VMEXIT", Mode::Host);
     g.set_svm_enable(false);
     expect(g, "with SVM off again", Mode::SvmOff);
 }
 
-/// Over a VMRUN and its exit, GuestOnly counts exactly the inner guest and VMRUN itself, and HostOnly exactly the rest.
+/// Over a VMRUN and its exit, GuestOnly counts exactly L2 and VMRUN itself, and HostOnly exactly the rest.
 #[case(
     needs = NEEDS,
     seen_to_fail = "Linux 7.3 in the lab on zen4, mediated, with nested_svm_vmrun changed not to count VMRUN"
 )]
 fn host_guest_bits_split_count(pmu: &Pmu, g: &mut Guest) {
-    let inner = Hypervisor::start(g);
+    let l1 = L1::start(g);
     for event in [Event::Instructions, Event::Branches] {
         let mut meter = four_counters(pmu, g, event);
         // Each count, and the part of its window that it should have counted.
-        let mut measure = |g: &mut Guest, inner_passes, outer_passes| -> Vec<_> {
+        let mut measure = |g: &mut Guest, l2_passes, l1_passes| -> Vec<_> {
             let in_guest = std::cell::Cell::new(Tally::default());
             let counts = meter.measure(g, |g| {
-                in_guest.set(inner.run(g, |g| workload::spin(g, inner_passes)));
-                workload::spin(g, outer_passes);
+                in_guest.set(l1.run(g, |g| workload::spin(g, l2_passes)));
+                workload::spin(g, l1_passes);
             });
             let with_share = |count: Count| {
                 let sides = [(Mode::Guest, in_guest.get()), (Mode::Host, count.tally - in_guest.get())];
@@ -109,11 +106,13 @@ fn host_guest_bits_split_count(pmu: &Pmu, g: &mut Guest) {
         };
         for ((short, short_share), (long, long_share)) in measure(g, 50, 50).into_iter().zip(measure(g, 700, 200)) {
             let (all, slack) = (short.tally.of(event), allowance(g, event, short.tally));
-            let check = short.value.expect_within(short_share..=short_share + slack, MODE_BITS);
+            let check = short.value.expect_within(short_share..=short_share + slack, basis::MODE_BITS);
             check.bug_within(&bugs::HOST_GUEST_ONLY_DROPPED, all..=all + slack);
             // Both windows exit equally often, so what the host's own VMRUNs add cancels out.
-            let check =
-                g.settle(&long.value).since(&g.settle(&short.value)).expect_eq(long_share - short_share, MODE_BITS);
+            let check = g
+                .settle(&long.value)
+                .since(&g.settle(&short.value))
+                .expect_eq(long_share - short_share, basis::MODE_BITS);
             check.bug(&bugs::HOST_GUEST_ONLY_DROPPED, long.tally.of(event) - all);
         }
         meter.release(g);
@@ -123,7 +122,7 @@ fn host_guest_bits_split_count(pmu: &Pmu, g: &mut Guest) {
 /// A write of either bit reads back and takes effect at once on a running counter, at both levels.
 #[case(needs = NEEDS, seen_to_fail = ALWAYS_DISABLED)]
 fn host_guest_bits_change_while_counting(pmu: &Pmu, g: &mut Guest) {
-    let inner = Hypervisor::start(g);
+    let l1 = L1::start(g);
     let plain = Counting::first(pmu, Event::Instructions);
     let select = pmu.select_msr(plain.counter.index());
     Meter::program(pmu, g, [plain]).start(g);
@@ -132,40 +131,35 @@ fn host_guest_bits_change_while_counting(pmu: &Pmu, g: &mut Guest) {
         for bits in [(true, true), (true, false), (true, true), (false, true), (false, false)] {
             let counting = plain.with(|select| confined(select, bits));
             g.wrmsr(select, counting.select);
-            let check = g.rdmsr(select).expect_eq(counting.select.into(), MODE_BITS);
+            let check = g.rdmsr(select).expect_eq(counting.select.into(), basis::MODE_BITS);
             check.bug(&bugs::HOST_GUEST_ONLY_DROPPED, plain.select.into());
             expect_mode(g, &[counting], mode);
         }
     };
     rewrite(g, "in the hypervisor", Mode::Host);
-    inner.run(g, |g| rewrite(g, "in the inner guest", Mode::Guest));
+    l1.run(g, |g| rewrite(g, "in the inner guest", Mode::Guest));
 }
 
 /// The host's event filter stops a counter whatever the bits and the level, and lifting it starts only those that the
 /// bits allow.
 #[case(needs = NEEDS, also_emulated, seen_to_fail = ALWAYS_DISABLED)]
 fn host_guest_bits_obey_filter(pmu: &Pmu, g: &mut Guest) {
-    let inner = Hypervisor::start(g);
+    let l1 = L1::start(g);
     let meter = four_counters(pmu, g, Event::Instructions);
     meter.start(g);
-    let filter = |g: &mut Guest, action| {
-        let filter = EventFilter::new(action, pmu.encoding(Event::Instructions));
-        g.host().set_event_filter(filter).expect_eq(Errno::NONE.0, basis::EVENT_FILTER);
-    };
-    let expect_denied = |g: &mut Guest, level| {
+    let filter = |g: &mut Guest, action| install(g, EventFilter::new(action, pmu.encoding(Event::Instructions)));
+    let expect_still = |g: &mut Guest, level| {
         g.context(format_args!("denied, in the {level}"));
         for count in running_counts(g, &meter.countings, short_workload) {
-            let emulated = 1..=count.tally.exits;
-            let check = described(count).value.expect_eq(0, basis::EVENT_FILTER);
-            check.bug_within(&bugs::FILTER_MISSES_EMULATION, emulated);
+            expect_denied(&described(count));
         }
     };
     filter(g, EventFilter::DENY);
-    expect_denied(g, "hypervisor");
-    inner.run(g, |g| expect_denied(g, "inner guest"));
+    expect_still(g, "hypervisor");
+    l1.run(g, |g| expect_still(g, "inner guest"));
     filter(g, EventFilter::ALLOW);
     g.context("allowed, in the hypervisor");
     expect_mode(g, &meter.countings, Mode::Host);
     g.context("allowed, in the inner guest");
-    inner.run(g, |g| expect_mode(g, &meter.countings, Mode::Guest));
+    l1.run(g, |g| expect_mode(g, &meter.countings, Mode::Guest));
 }

@@ -1,19 +1,17 @@
-//! The PMU's registers in the inner guest, and its hypervisor's MSR bitmap.
+//! The PMU's registers in L2, and L1's MSR bitmap.
 
 use super::*;
-use crate::Tier;
-use crate::x86::sweep::{CraftedCpuid, Grid, grid};
 
 const BITMAP: Basis =
     Basis::Architecture("Intel SDM vol. 3C, \"MSR-Bitmap Address\"; AMD APM vol. 2, \"MSR Intercepts\"");
 
-/// Where nothing is intercepted, the inner guest reads what its hypervisor wrote to each register, and the reverse.
+/// Where nothing is intercepted, L2 reads what L1 wrote to each register, and the reverse.
 #[case(
     sweep = sweep::generations,
     seen_to_fail = "Linux 7.3 in the lab on skylake-sp, mediated, unchanged, under --strict"
 )]
 fn msrs_are_shared(pmu: &Pmu, g: &mut Guest) {
-    let inner = Hypervisor::start(g);
+    let l1 = L1::start(g);
     let registers = state_registers(pmu);
     let write =
         |g: &mut Guest, zero| registers.iter().for_each(|&(msr, value)| g.wrmsr(msr, if zero { 0 } else { value }));
@@ -21,13 +19,13 @@ fn msrs_are_shared(pmu: &Pmu, g: &mut Guest) {
         for &(msr, value) in &registers {
             let (wanted, earlier) = if zero { (0, value) } else { (value, 0) };
             let check = g.rdmsr(msr).expect_eq(wanted, COUNTS);
-            check.bug_if(msr == msr::GLOBAL_CTRL, &bugs::NESTED_GLOBAL_CONTROL_STALE, earlier);
+            check.bug_if(msr == msr::GLOBAL_CTRL, &bugs::NESTED_GLOBAL_CTRL_STALE, earlier);
         }
     };
     for zero in [false, true] {
         g.context("in the inner guest, after its hypervisor's write");
         write(g, zero);
-        inner.run(g, |g| {
+        l1.run(g, |g| {
             expect(g, zero);
             write(g, !zero);
         });
@@ -40,18 +38,17 @@ fn msrs_are_shared(pmu: &Pmu, g: &mut Guest) {
 #[case(
     sweep = sweep::generations,
     also_emulated,
-    seen_to_fail = "Linux 7.3 in the lab on zen4, mediated, \
-        with nested_svm_merge_msrpm changed to ignore the inner hypervisor's map"
+    seen_to_fail = "Linux 7.3 in the lab on zen4, mediated, with nested_svm_merge_msrpm changed to ignore L1's map"
 )]
 fn msr_bitmap(pmu: &Pmu, g: &mut Guest) {
-    let mut inner = Hypervisor::start(g);
+    let mut l1 = L1::start(g);
     let mut expect_exit = |g: &mut Guest, access, msr, first: &dyn Fn(&mut Guest)| {
-        inner.configure(g, Controls { msr_exit: Some((access, msr)), ..Controls::default() });
-        let trip = inner.attempt(g, "the intercepted access", |g| {
+        l1.configure(g, Controls { msr_exit: Some((access, msr)), ..Controls::default() });
+        let l2 = l1.attempt(g, "the intercepted access", |g| {
             first(g);
-            g.in_variant_form(|g| if access == Access::Read { drop(g.rdmsr(msr)) } else { g.wrmsr(msr, 0u64) });
+            g.maybe_emulated(|g| if access == Access::Read { drop(g.rdmsr(msr)) } else { g.wrmsr(msr, 0u64) });
         });
-        trip.expect_unless(Outcome::MsrExit(access), BITMAP, emulation_refused(g));
+        l2.expect_unless(L2Ending::MsrExit(access), BITMAP, emulation_refused(g));
     };
     // KVM's emulator treats all registers alike.
     let registers = if g.is_emulated_variant() { 2 } else { usize::MAX };
@@ -61,7 +58,7 @@ fn msr_bitmap(pmu: &Pmu, g: &mut Guest) {
         g.context(format_args!("with writes to {msr} intercepted"));
         expect_exit(g, Access::Write, msr, &|g| drop(g.rdmsr(msr).expect_eq(value, BITMAP)));
         let check = g.rdmsr(msr).named("the register afterwards").expect_eq(value, BITMAP);
-        check.bug_if(msr == msr::GLOBAL_CTRL, &bugs::NESTED_GLOBAL_CONTROL_STALE, pmu.general_bits().into());
+        check.bug_if(msr == msr::GLOBAL_CTRL, &bugs::NESTED_GLOBAL_CTRL_STALE, pmu.general_bits().into());
     }
     if pmu.has_global_registers() {
         for (access, msr) in [(Access::Read, pmu.global_status_msr()), (Access::Write, pmu.status_clear_msr())] {
@@ -71,27 +68,17 @@ fn msr_bitmap(pmu: &Pmu, g: &mut Guest) {
     }
 }
 
-/// Two general counters and one fixed on Intel, and the four legacy ones on AMD.
-fn fewer_counters(base: &Pmu, _: Tier) -> Vec<CraftedCpuid> {
-    match base.is_intel() {
-        true if base.fixed.count > 1 => grid().by(sweep::GENERAL_COUNTERS, [2u8]).by(sweep::FIXED_COUNTERS, [1u8]),
-        false if base.amd.core_extension => grid().by(sweep::VERSION, [1u8]).by(sweep::CORE_EXTENSION, [0u8]),
-        _ => Vec::new(),
-    }
-}
-
-/// A hypervisor that passes every register through gives its guest none of the host's counters that it lacks itself.
+/// An L1 that passes every register through gives L2 none of the host's counters that it lacks itself.
 #[case(
-    only_on = fewer_counters,
-    seen_to_fail = "Linux 7.3 in the lab on zen4, mediated, \
-        with nested_svm_merge_msrpm changed to ignore KVM's own map"
+    only_on = sweep::fewer_counters,
+    seen_to_fail = "Linux 7.3 in the lab on zen4, mediated, with nested_svm_merge_msrpm changed to ignore KVM's own map"
 )]
 fn hidden_counters_stay_hidden(pmu: &Pmu, g: &mut Guest) {
     let host = &g.platform().offer;
-    let mut inner = Hypervisor::start(g);
+    let mut l1 = L1::start(g);
     // SVM heeds its map only while it intercepts something.
-    inner.configure(g, Controls { msr_exit: Some((Access::Write, msr::EFER)), ..Controls::default() });
-    inner.run(g, |g| {
+    l1.configure(g, Controls { msr_exit: Some((Access::Write, msr::EFER)), ..Controls::default() });
+    l1.run(g, |g| {
         for counter in host.counters().filter(|&counter| !pmu.has(counter)) {
             expect_absent(g, host.counter_msr(counter), 1);
             g.try_rdpmc(counter).fault.expect_gp(basis::RDPMC);

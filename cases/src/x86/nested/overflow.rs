@@ -1,7 +1,6 @@
-//! A counter that overflows while the inner guest runs.
+//! A counter that overflows while L2 runs.
 
 use super::*;
-use crate::x86::overflow::{overflow_once, take_status, wait_for_skid};
 
 const INTERRUPTS: Basis =
     Basis::Architecture("Intel SDM vol. 3C, \"Other Causes of VM Exits\"; AMD APM vol. 2, \"Interrupt Intercepts\"");
@@ -22,24 +21,23 @@ fn each_delivery(pmu: &Pmu, g: &mut Guest, check: impl Fn(&mut Guest, &Meter, De
     }
 }
 
-/// How many interrupts the hypervisor has had by the time that it has let any pending one in.
+/// How many interrupts L1 has had by the time that it has let any pending one in.
 fn interrupts_by_now(g: &mut Guest, delivery: Delivery) -> Value {
     g.set_interrupt_flag(true);
     wait_for_skid(g);
     g.interrupts(delivery)
 }
 
-/// Where interrupts do not exit, an overflow raises exactly one in the inner guest, as a vector or an NMI, and none
-/// later.
+/// Where interrupts do not exit, an overflow raises exactly one in L2, as a vector or an NMI, and none later.
 #[case(
     needs = COUNTERS,
     also_emulated,
     seen_to_fail = "Linux 7.3 in the lab on zen4, with svm_check_nested_events changed to exit for every interrupt"
 )]
 fn overflow_interrupts_inner_guest(pmu: &Pmu, g: &mut Guest) {
-    let inner = Hypervisor::start(g);
+    let l1 = L1::start(g);
     each_delivery(pmu, g, |g, meter, delivery| {
-        inner.run(g, |g| {
+        l1.run(g, |g| {
             g.set_interrupt_flag(true);
             overflow_once(g, meter);
             g.interrupts(delivery).named("the interrupts in the inner guest").expect_eq(1, INTERRUPTS);
@@ -48,24 +46,24 @@ fn overflow_interrupts_inner_guest(pmu: &Pmu, g: &mut Guest) {
     });
 }
 
-/// Where interrupts exit, an overflow ends the inner guest's run. The hypervisor then takes the interrupt once, except
-/// for an NMI on Intel, which the exit has used up.
+/// Where interrupts exit, an overflow ends L2's run. L1 then takes the interrupt once, except for an NMI on Intel,
+/// which the exit has used up.
 #[case(
     needs = COUNTERS,
     also_emulated,
     seen_to_fail = "Linux 7.3 in the lab on zen4, with svm_check_nested_events changed to report an interrupt as an NMI"
 )]
 fn overflow_exits(pmu: &Pmu, g: &mut Guest) {
-    let mut inner = Hypervisor::start(g);
-    inner.configure(g, Controls { interrupts_exit: true, ..Controls::default() });
+    let mut l1 = L1::start(g);
+    l1.configure(g, Controls { interrupts_exit: true, ..Controls::default() });
     each_delivery(pmu, g, |g, meter, delivery| {
-        let trip = inner.attempt(g, "the overflow", |g| {
+        let l2 = l1.attempt(g, "the overflow", |g| {
             g.set_interrupt_flag(true);
             overflow_once(g, meter);
         });
         meter.stop(g);
         let is_nmi = delivery == Delivery::Nmi;
-        trip.expect(if is_nmi { Outcome::NmiExit } else { Outcome::InterruptExit }, INTERRUPTS);
+        l2.expect(if is_nmi { L2Ending::NmiExit } else { L2Ending::InterruptExit }, INTERRUPTS);
         interrupts_by_now(g, delivery).expect_eq((!is_nmi || !pmu.is_intel()).into(), INTERRUPTS);
     });
 }

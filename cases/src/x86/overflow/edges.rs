@@ -2,13 +2,10 @@
 
 use iced_x86::Code;
 
-use super::{NATIVE_PERIOD, take_status, wait_for_skid};
 use crate::x86::support::*;
 
-const NEEDS: &[Need] = &[needs::EXACT, needs::GLOBAL];
-
 /// A carry out of bit 30, 31 or 39 of a wider counter sets no status bit, and loses no count.
-#[case(needs = NEEDS, sweep = sweep::generations, also_emulated)]
+#[case(needs = [needs::EXACT, needs::GLOBAL], sweep = sweep::generations, also_emulated)]
 fn carry_inside_counter_is_no_overflow(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, Counting::all(pmu, Event::Branches).filter(Counting::is_exact), |g, meter, counting| {
         let register = pmu.counter_msr(counting.counter);
@@ -17,7 +14,7 @@ fn carry_inside_counter_is_no_overflow(pmu: &Pmu, g: &mut Guest) {
         for boundary in [31, 32, 40].into_iter().filter(|&bit| bit < width).map(|bit| 1u64 << bit) {
             g.context(format_args!("{counting}, from just below {boundary:#x}"));
             g.wrmsr(register, boundary - 2);
-            let tally = meter.run(g, |g| workload::spin_in_form(g, 4))[0];
+            let tally = meter.run(g, |g| workload::spin_maybe_emulated(g, 4))[0];
             let end = boundary - 2 + tally.of(counting.event);
             g.rdpmc(counting.counter).expect_within(end..=end + allowance(g, counting.event, tally), basis::OVERFLOW);
             take_status(pmu, g).expect_eq(0, basis::OVERFLOW);
@@ -26,7 +23,7 @@ fn carry_inside_counter_is_no_overflow(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// An emulated branch that takes a counter to all ones is no overflow. The next one, which takes it to zero, is.
-#[case(needs = NEEDS)]
+#[case(needs = [needs::EXACT, needs::GLOBAL])]
 fn emulated_wrap_point(pmu: &Pmu, g: &mut Guest) {
     if g.platform().errata.exits_add_branches {
         return g.skip("needs a CPU whose exits add no branches");
@@ -44,8 +41,7 @@ fn emulated_wrap_point(pmu: &Pmu, g: &mut Guest) {
 /// When only the interrupt bit of a running counter is changed, its next overflow follows the new setting.
 #[case(needs = [needs::EXACT])]
 fn interrupt_bit_changes_while_running(pmu: &Pmu, g: &mut Guest) {
-    let sources =
-        [Counting::first(pmu, Event::Branches)].into_iter().chain(Counting::fixed(pmu).filter(Counting::is_exact));
+    let sources = Counting::exact_of_each_kind(pmu);
     Meter::each(pmu, g, sources.flat_map(|quiet| [quiet, quiet.interrupting()]), |g, meter, counting| {
         let wanted = !counting.select.interrupt();
         let (control, changed, off) = counting.with(|select| select.with_interrupt(wanted)).local_control(pmu);

@@ -2,10 +2,7 @@
 
 use iced_x86::Code;
 
-use super::{NATIVE_PERIOD, overflow_once, sources, take_overflow, take_status, wait_for_skid, with_overflow_seen};
 use crate::x86::support::*;
-
-const NEEDS: &[Need] = &[needs::EXACT, needs::GLOBAL];
 
 fn exact_sources(pmu: &Pmu, g: &Guest) -> Vec<Counting> {
     sources(pmu, g).into_iter().filter(Counting::is_exact).collect()
@@ -17,7 +14,7 @@ fn wrap_point(pmu: &Pmu, g: &mut Guest) {
     let countings = with_overflow_seen(pmu, g, exact_sources(pmu, g));
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, event, .. }| {
         let body = |g: &mut Guest| {
-            workload::spin_in_form(g, 2);
+            workload::spin_maybe_emulated(g, 2);
             workload::spin(g, NATIVE_PERIOD as u32);
         };
         let tally = meter.run(g, body)[0];
@@ -36,7 +33,7 @@ fn wrap_point(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// An overflow sets its counter's status bit and no other. The bit stays until a write to the clearing register names it.
-#[case(needs = NEEDS, sweep = sweep::generations, also_emulated)]
+#[case(needs = [needs::EXACT, needs::GLOBAL], sweep = sweep::generations, also_emulated)]
 fn status_is_sticky(pmu: &Pmu, g: &mut Guest) {
     let countings = sources(pmu, g);
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, .. }| {
@@ -57,7 +54,7 @@ fn status_is_sticky(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A counter that CPUID makes narrower than the hardware's wraps at its own width.
-#[case(needs = NEEDS, only_on = sweep::narrow_widths, also_emulated)]
+#[case(needs = [needs::EXACT, needs::GLOBAL], only_on = sweep::narrow_widths, also_emulated)]
 fn wraps_at_crafted_width(pmu: &Pmu, g: &mut Guest) {
     let countings = exact_sources(pmu, g);
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, .. }| {
@@ -76,7 +73,7 @@ fn period_of_one(pmu: &Pmu, g: &mut Guest) {
         // Where an erratum makes host perf lengthen the period, the overflow may be that late.
         let late = g.platform().errata.minimum_period;
         let tally = meter.run(g, |g| {
-            g.in_variant_form(|g| g.jump_over(Code::Jmp_rel8_64, |_| ()));
+            g.maybe_emulated(|g| g.jump_over(Code::Jmp_rel8_64, |_| ()));
             if late > 0 {
                 workload::spin(g, late as u32);
             }
@@ -146,18 +143,43 @@ fn period_survives_a_pause(pmu: &Pmu, g: &mut Guest) {
     let countings = with_overflow_seen(pmu, g, exact_sources(pmu, g));
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, event, .. }| {
         let third = |g: &mut Guest| {
-            workload::spin_in_form(g, 1);
+            workload::spin_maybe_emulated(g, 1);
             workload::spin(g, 3 * NATIVE_PERIOD as u32);
         };
         let events = meter.run(g, third)[0].of(event);
         meter.arm(g, events * 5 / 2);
         for (run, status) in [("first", 0), ("second", 0), ("third", counter.global_bit())] {
             meter.run(g, third);
-            workload::spin_in_form(g, 1);
+            workload::spin_maybe_emulated(g, 1);
             wait_for_skid(g);
             take_overflow(pmu, g, counter)
                 .named(format_args!("the status after the {run} run, 2.5 runs from the wrap"))
                 .expect_eq(status, basis::OVERFLOW);
         }
     });
+}
+
+/// Readies `countings` for [`take_overflow`]. Without a status register they interrupt, and the PMI waits.
+fn with_overflow_seen(pmu: &Pmu, g: &mut Guest, countings: impl IntoIterator<Item = Counting>) -> Vec<Counting> {
+    if pmu.has_global_registers() {
+        return countings.into_iter().collect();
+    }
+    g.accept_overflow_interrupts(Delivery::Vector);
+    g.set_interrupt_flag(false);
+    countings.into_iter().map(Counting::interrupting).collect()
+}
+
+/// [`take_status`] once `counter`, which ran alone, has stopped. Without a status register its PMI stands for its bit.
+fn take_overflow(pmu: &Pmu, g: &mut Guest, counter: Counter) -> Value {
+    if pmu.has_global_registers() {
+        return take_status(pmu, g);
+    }
+    let before = g.interrupts(Delivery::Vector);
+    g.accept_overflow_interrupts(Delivery::Vector);
+    workload::spin(g, 10);
+    g.set_interrupt_flag(false);
+    g.write_lvtpc(Delivery::Vector.lvtpc());
+    let interrupts = g.interrupts(Delivery::Vector).since(&before);
+    let status = g.scaled(&interrupts, counter.global_bit() as i32, 0).shown_as(Shown::Bits(Some(Global::LAYOUT)));
+    status.named("the overflows, going by their interrupts")
 }

@@ -1,11 +1,11 @@
 //! The group `pebs`: Intel's processor event-based sampling through the debug store.
 
-pub mod records;
-pub mod registers;
+mod records;
+mod registers;
 mod sampler;
-pub mod triggers;
+mod triggers;
 
-use super::support::*;
+use crate::x86::support::*;
 
 const SAMPLING: Basis = Basis::Architecture("Intel SDM vol. 3B, \"Processor Event Based Sampling (PEBS)\"");
 

@@ -5,7 +5,6 @@ use pmucheck_profiles::pebs::{RecordHeader, machine_state};
 
 use super::sampler::{Buffer, PERIOD, Sampler, Source, enough_for, pebs};
 use super::{NEEDS, OFFERED};
-use crate::x86::lbr::branches;
 use crate::x86::support::*;
 
 const HAS_STATE: Need = Need("needs PEBS format 1, 2 or 3", |pmu| pebs(pmu).has_machine_state());
@@ -14,7 +13,7 @@ const HAS_HEADER: Need = Need("needs PEBS format 4 or later", |pmu| !pebs(pmu).h
 const FORMAT: Basis =
     Basis::Architecture("Intel SDM vol. 3B, \"PEBS Record Format\" and \"Adaptive PEBS\": \"Basic Info\"");
 
-/// Each record has the address of the branch that caused it, and before format 4 that of the next instruction.
+/// Each PEBS record has the address of the branch that caused it, and before format 4 that of the next instruction.
 #[case(needs = NEEDS)]
 fn instruction_pointer(pmu: &Pmu, g: &mut Guest) {
     let sampler = Sampler::usual(pmu, g);
@@ -37,7 +36,7 @@ fn instruction_pointer(pmu: &Pmu, g: &mut Guest) {
     sampler.release(g);
 }
 
-/// A record that was not asked to be adaptive says that it is the basic group alone, of 32 bytes.
+/// A PEBS record that was not asked to be adaptive says that it is the basic group alone, of 32 bytes.
 #[case(needs = [OFFERED, needs::GLOBAL, needs::EXACT, HAS_HEADER])]
 fn header(pmu: &Pmu, g: &mut Guest) {
     let sampler = Sampler::usual(pmu, g);
@@ -53,7 +52,7 @@ fn header(pmu: &Pmu, g: &mut Guest) {
     sampler.release(g);
 }
 
-/// Before format 4, a record has the guest's general registers.
+/// Before format 4, a PEBS record has the guest's general registers.
 #[case(needs = [OFFERED, needs::GLOBAL, needs::EXACT, HAS_STATE])]
 fn general_registers(pmu: &Pmu, g: &mut Guest) {
     let registers = [rax, rbx, rcx, rdx, rsi, rdi, r8].map(iced_x86::Register::from);

@@ -4,7 +4,7 @@
 //! run ends half a period away from a record, and the events around each record are all the same instruction.
 
 use iced_x86::code_asm::*;
-use pmucheck_guest::{Check, PmuMode};
+use pmucheck_guest::PmuMode;
 use pmucheck_profiles::pebs::{Pebs, area};
 
 use super::SAMPLING;
@@ -120,6 +120,7 @@ impl<'a> Sampler<'a> {
         written.named(format_args!("the bytes in the buffer, at {} a record", self.pebs.record_size))
     }
 
+    #[track_caller]
     pub fn expect_records(&self, g: &mut Guest, count: u64) -> Check {
         self.bytes_written(g).expect_eq(count * self.pebs.record_size, SAMPLING)
     }

@@ -1,7 +1,5 @@
 //! When a PEBS record is written, and what follows from it.
 
-use pmucheck_guest::x86::EventFilter;
-
 use super::sampler::{Buffer, PERIOD, Sampler, Source, enough_for, pebs};
 use super::{NEEDS, SAMPLING};
 use crate::x86::support::*;
@@ -14,7 +12,7 @@ const SKID: Basis = Basis::Heuristic(
     "the counter is reloaded at the first event after the assist is armed, which takes far less than 32 passes of a loop",
 );
 
-/// No record comes before the counter wraps, and then exactly one for each period, of the format's size.
+/// No PEBS record comes before the counter wraps, and then exactly one for each period, of the format's size.
 #[case(needs = NEEDS, sweep = sweep::generations)]
 fn one_record_each_period(pmu: &Pmu, g: &mut Guest) {
     let sampler = Sampler::usual(pmu, g);
@@ -29,7 +27,7 @@ fn one_record_each_period(pmu: &Pmu, g: &mut Guest) {
     sampler.release(g);
 }
 
-/// After a record the counter starts again from its reload value in the debug store, not from its first value.
+/// After a PEBS record the counter starts again from its reload value in the debug store, not from its first value.
 #[case(needs = NEEDS)]
 fn reload_value(pmu: &Pmu, g: &mut Guest) {
     const RECORDS: u32 = 3;
@@ -66,8 +64,8 @@ fn period_outlasts_an_exit(pmu: &Pmu, g: &mut Guest) {
     }
 }
 
-/// The record that reaches the threshold raises one interrupt and sets the buffer's status bit, which software can
-/// clear. Earlier records raise none, and every record clears its counter's status bit.
+/// The PEBS record that reaches the threshold raises one PMI and sets the buffer's status bit, which software can clear.
+/// Earlier records raise none, and every record clears its counter's status bit.
 #[case(needs = NEEDS)]
 fn threshold_interrupt(pmu: &Pmu, g: &mut Guest) {
     let sampler = Sampler::program(pmu, g, &[Source::branches(pmu, 0)], Buffer { threshold: 3, ..Buffer::ROOMY });
@@ -136,7 +134,7 @@ fn only_in_counted_rings(pmu: &Pmu, g: &mut Guest) {
     }
 }
 
-/// A record is written also when the hypervisor emulates the instructions that make it due.
+/// A PEBS record is written also when the hypervisor emulates the instructions that make it due.
 #[case(needs = NEEDS)]
 fn emulated_events(pmu: &Pmu, g: &mut Guest) {
     let sampler = Sampler::program(pmu, g, &[Source { first: 3, ..Source::branches(pmu, 0) }], Buffer::ROOMY);
@@ -150,9 +148,7 @@ fn emulated_events(pmu: &Pmu, g: &mut Guest) {
 fn denied_event(pmu: &Pmu, g: &mut Guest) {
     let sampler = Sampler::usual(pmu, g);
     sampler.meter.run(g, |g| workload::spin(g, enough_for(1)));
-    g.host()
-        .set_event_filter(EventFilter::new(EventFilter::DENY, [pebs(pmu).branches]))
-        .expect_eq(0, basis::EVENT_FILTER);
+    install(g, EventFilter::new(EventFilter::DENY, [pebs(pmu).branches]));
     sampler.meter.run(g, |g| workload::spin(g, 2 * PERIOD));
     sampler.bytes_written(g).expect_eq(sampler.pebs.record_size, basis::EVENT_FILTER);
     sampler.release(g);
@@ -164,7 +160,7 @@ fn sampling_survives_migration(pmu: &Pmu, g: &mut Guest) {
     let sampler = Sampler::usual(pmu, g);
     sampler.meter.start(g);
     workload::spin(g, enough_for(1));
-    g.host().migrate().expect_eq(0, basis::SAVE_AND_RESTORE);
+    migrate(g);
     g.context("in the new VM");
     sampler.touch(g);
     // Three quarters of a period are enough only if the counter has kept its half.

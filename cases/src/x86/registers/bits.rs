@@ -1,7 +1,6 @@
 //! Reset values, and every bit of the control registers.
 
-use pmucheck_guest::Bug;
-use pmucheck_profiles::{Lbr, set_bits};
+use pmucheck_profiles::Lbr;
 
 use crate::x86::support::*;
 
@@ -47,7 +46,7 @@ fn reset_values(pmu: &Pmu, g: &mut Guest) {
         if register == pmu.global_control_msr() {
             g.rdmsr(register)
                 .expect_eq(pmu.general_bits().into(), basis::RESET)
-                .bug(&bugs::GLOBAL_CONTROL_RESETS_TO_ZERO, 0);
+                .bug(&bugs::GLOBAL_CTRL_RESETS_TO_ZERO, 0);
         } else {
             g.rdmsr(register).expect_eq(0, basis::RESET);
         }
@@ -57,14 +56,14 @@ fn reset_values(pmu: &Pmu, g: &mut Guest) {
     }
 }
 
-/// Each defined bit of each event select can be set and read back, and each reserved one raises #GP.
+/// Each defined bit of each event selector can be set and read back, and each reserved one raises #GP.
 #[case(needs = [needs::INTEL, needs::GENERAL], sweep = sweep::shapes)]
 fn event_select_bits(pmu: &Pmu, g: &mut Guest) {
     let extended = pmu.extended.unwrap_or_default();
     let defined = EventSelect::from_bits(u32::MAX.into())
         .with_any_thread(pmu.has_any_thread())
         .with_in_tx(pmu.tsx)
-        .with_adaptive_record(pmu.capabilities.is_some_and(|capabilities| capabilities.pebs_baseline()))
+        .with_adaptive_record(pmu.capabilities.unwrap_or_default().pebs_baseline())
         .with_equal(extended.equal_flag)
         .with_umask2(if extended.umask2 { 0xff } else { 0 });
     let unspecified = EventSelect::new()
@@ -89,7 +88,7 @@ fn fixed_control_bits(pmu: &Pmu, g: &mut Guest) {
         |field: FixedControl| pmu.fixed_counters().map(|counter| field.at(counter.index())).sum::<u64>();
     let any_thread = FixedControl::new().with_any_thread(pmu.version >= 3 && !pmu.has_any_thread());
     // The upper half has a field for each counter too: adaptive PEBS in its first bit, user RDPMC in its second.
-    let adaptive = pmu.capabilities.is_some_and(|capabilities| capabilities.pebs_baseline());
+    let adaptive = pmu.capabilities.unwrap_or_default().pebs_baseline();
     let upper = FixedControl::from_bits(u8::from(adaptive) | u8::from(pmu.extended.is_some()) << 1);
     let bits = Bits {
         defined: in_each_field(FixedControl::COUNTING.with_interrupt(true).with_any_thread(pmu.has_any_thread())),
@@ -99,10 +98,10 @@ fn fixed_control_bits(pmu: &Pmu, g: &mut Guest) {
     bits.sweep(g, msr::FIXED_CTR_CTRL, true, basis::GLOBAL_REGISTERS);
 }
 
-/// The global control has a bit for each counter that exists, and its other bits raise #GP.
+/// PERF_GLOBAL_CTRL has a bit for each counter that exists, and its other bits raise #GP.
 #[case(needs = [needs::INTEL, needs::GLOBAL], sweep = sweep::shapes)]
 fn global_control_bits(pmu: &Pmu, g: &mut Guest) {
-    let metrics = pmu.capabilities.is_some_and(|capabilities| capabilities.perf_metrics());
+    let metrics = pmu.capabilities.unwrap_or_default().perf_metrics();
     g.wrmsr(msr::GLOBAL_CTRL, 0u64);
     let bits = Bits { defined: Global::of(pmu.counters()).with_perf_metrics(metrics).into_bits(), ..Bits::default() };
     bits.sweep(g, msr::GLOBAL_CTRL, true, basis::GLOBAL_REGISTERS);
@@ -111,7 +110,7 @@ fn global_control_bits(pmu: &Pmu, g: &mut Guest) {
 /// The register that clears status takes the bits that the status can have, and its other bits raise #GP.
 #[case(needs = [needs::INTEL, needs::GLOBAL], sweep = sweep::shapes)]
 fn status_clear_bits(pmu: &Pmu, g: &mut Guest) {
-    let metrics = pmu.capabilities.is_some_and(|capabilities| capabilities.perf_metrics());
+    let metrics = pmu.capabilities.unwrap_or_default().perf_metrics();
     let defined = Global::of(pmu.counters())
         .with_perf_metrics(metrics)
         .with_lbr_frozen(pmu.version >= 4)
@@ -138,4 +137,16 @@ fn status_clear_bits(pmu: &Pmu, g: &mut Guest) {
 fn status_is_read_only(_: &Pmu, g: &mut Guest) {
     Bits::default().sweep(g, msr::GLOBAL_STATUS, true, basis::GLOBAL_REGISTERS);
     g.try_wrmsr(msr::GLOBAL_STATUS, 0u64).expect_gp(basis::GLOBAL_REGISTERS);
+}
+
+/// PerfMonV2's PerfCntrGlobalCtl keeps a bit for each counter that exists, and drops the others without a fault.
+#[case(needs = [needs::AMD, needs::GLOBAL], sweep = sweep::shapes)]
+fn amd_global_control_bits(pmu: &Pmu, g: &mut Guest) {
+    let defined = u64::from(pmu.general_bits());
+    for value in (0..64).map(|bit| 1 << bit).chain([u64::MAX, 0]) {
+        let basis = if value & !defined == 0 { basis::GLOBAL_REGISTERS } else { basis::RESERVED_DROPPED };
+        g.try_wrmsr(msr::AMD_GLOBAL_CTL, value).expect_none(basis);
+        let read = g.rdmsr(msr::AMD_GLOBAL_CTL).named(format_args!("the global control after a write of {value:#x}"));
+        read.expect_eq(value & defined, basis);
+    }
 }

@@ -48,13 +48,13 @@ fn global_enable_gates_counter(pmu: &Pmu, g: &mut Guest) {
 }
 
 fn work(g: &mut Guest, counting: Counting) {
-    workload::spin_in_form(g, 2);
+    workload::spin_maybe_emulated(g, 2);
     if !counting.is_exact() {
         workload::everything(g);
     }
 }
 
-/// A driver that knows only version 1 gets a count from each general counter by writing its select.
+/// A driver that knows only version 1 gets a count from each general counter by writing its event selector.
 #[case(needs = [needs::EXACT], sweep = sweep::generations)]
 fn select_alone_starts_counter_after_reset(pmu: &Pmu, g: &mut Guest) {
     g.needs_fresh_cpu();
@@ -66,11 +66,11 @@ fn select_alone_starts_counter_after_reset(pmu: &Pmu, g: &mut Guest) {
         g.wrmsr(control, off);
         let wanted = tally.branches..=tally.branches + allowance(g, Event::Branches, tally);
         let count = g.rdpmc(counting.counter).shown_as(Shown::Count);
-        count.expect_within(wanted, basis::RESET).bug(&bugs::GLOBAL_CONTROL_RESETS_TO_ZERO, 0);
+        count.expect_within(wanted, basis::RESET).bug(&bugs::GLOBAL_CTRL_RESETS_TO_ZERO, 0);
     }
 }
 
-/// A running counter whose select is rewritten keeps its count and goes on with the new event.
+/// A running counter whose event selector is rewritten keeps its count and goes on with the new event.
 #[case(needs = [needs::EXACT], sweep = sweep::generations, also_emulated)]
 fn select_change_switches_event(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, Counting::everywhere(pmu, Event::Branches), |g, meter, branches| {
@@ -78,13 +78,13 @@ fn select_change_switches_event(pmu: &Pmu, g: &mut Guest) {
         let instructions = Counting::new(pmu, branches.counter, Event::Instructions);
         let (mut as_branches, mut as_instructions) = (Tally::default(), Tally::default());
         let count = meter.window(g, |g| {
-            as_branches = g.tally_of(|g| workload::spin_in_form(g, 4));
+            as_branches = g.tally_of(|g| workload::spin_maybe_emulated(g, 4));
             g.wrmsr(register, instructions.select);
             as_instructions = g.tally_of(|g| {
-                workload::spin_in_form(g, 4);
+                workload::spin_maybe_emulated(g, 4);
                 g.wrmsr(register, branches.select);
             });
-            as_branches = as_branches + g.tally_of(|g| workload::spin_in_form(g, 3));
+            as_branches = as_branches + g.tally_of(|g| workload::spin_maybe_emulated(g, 3));
         });
         let wanted = as_branches.branches + as_instructions.instructions;
         let slack = allowance(g, Event::Instructions, count[0].tally);
@@ -105,7 +105,7 @@ fn counter_mask_sets_threshold(pmu: &Pmu, g: &mut Guest) {
     };
     let highest = if pmu.is_intel() { 255 } else { 127 };
     Meter::each(pmu, g, masked(highest), |g, meter, _| {
-        let count = meter.window(g, |g| workload::spin_in_form(g, 10)).remove(0);
+        let count = meter.window(g, |g| workload::spin_maybe_emulated(g, 10)).remove(0);
         let zero = count
             .value
             .named(format_args!("the count with a counter mask of {highest}"))
@@ -113,7 +113,7 @@ fn counter_mask_sets_threshold(pmu: &Pmu, g: &mut Guest) {
         zero.bug_if(g.is_emulated_variant(), &bugs::EMULATION_IGNORES_COUNTER_MASK, count.tally.branches);
     });
     Meter::each(pmu, g, masked(1), |g, meter, _| {
-        let count = meter.window(g, |g| workload::spin_in_form(g, 10)).remove(0);
+        let count = meter.window(g, |g| workload::spin_maybe_emulated(g, 10)).remove(0);
         let most = count.tally.branches + allowance(g, Event::Branches, count.tally);
         count.value.named("the count with a counter mask of 1").expect_within(1..=most, basis::EVENT_SELECT);
     });
@@ -156,7 +156,7 @@ fn faulting_instruction_is_not_counted(pmu: &Pmu, g: &mut Guest) {
         // A load from a non-canonical address faults without the hypervisor, and the same handler runs.
         let native = meter.measure_one(g, |g| faulting(g, &|g| g.asm(|a| a.mov(eax, dword_ptr(rcx)))));
         let intercepted = meter.measure_one(g, |g| {
-            faulting(g, &|g| g.in_variant_form(|g| g.asm(|a| a.rdpmc())));
+            faulting(g, &|g| g.maybe_emulated(|g| g.asm(|a| a.rdpmc())));
             workload::spin(g, 10);
         });
         let extra = intercepted.tally - native.tally;
@@ -169,7 +169,7 @@ fn faulting_instruction_is_not_counted(pmu: &Pmu, g: &mut Guest) {
 fn string_instruction_counts_once(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, [Counting::first(pmu, Event::Instructions)], |g, meter, _| {
         for bytes in [8, 1024 + 8] {
-            let count = meter.measure_one(g, |g| g.in_variant_form(|g| workload::fill(g, bytes)));
+            let count = meter.measure_one(g, |g| g.maybe_emulated(|g| workload::fill(g, bytes)));
             let exact =
                 count.named(format_args!("the count with a REP STOSB of {bytes} bytes")).expect_exact(g, basis::EVENTS);
             // KVM goes back to the guest when RCX is a multiple of 1,024, zero included, and the CPU then finishes the instruction.

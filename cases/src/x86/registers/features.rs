@@ -34,18 +34,18 @@ fn misc_enable_describes_pmu(pmu: &Pmu, g: &mut Guest) {
         // KVM leaves the first of these bits to the VMM.
         g.host_before_run()
             .get_msr(msr::MISC_ENABLE)
-            .1
+            .value
             .masked(unavailable.into())
             .expect_eq(unavailable.into(), basis::FEATURES_FROM_HOST);
         g.host_before_run()
             .set_msr(msr::MISC_ENABLE, described.with_fast_strings(true))
-            .expect_eq(1, basis::SAVE_AND_RESTORE);
+            .expect_accepted(basis::SAVE_AND_RESTORE);
     }
     let before = g.rdmsr(msr::MISC_ENABLE);
     let required = if pmu.debug_store { MiscEnable::new().with_perfmon_available(true) } else { described }.into_bits();
     let check = before.masked(required).expect_eq(required, basis::FEATURE_MSRS);
-    check.bug_if(!g.platform().services.host_steps, &bugs::QEMU_CLEARS_MISC_ENABLE, 0);
-    for bit in pmucheck_profiles::set_bits(described.into()) {
+    check.bug_if(g.platform().foreign_vmm, &bugs::QEMU_CLEARS_MISC_ENABLE, 0);
+    for bit in set_bits(described.into()) {
         // A write may fault or be ignored.
         let flipped = g.flipped(&before, bit);
         drop(g.attempt("the write", |g| g.wrmsr_value(msr::MISC_ENABLE, &flipped)));

@@ -1,7 +1,12 @@
-//! The group `registers`.
+//! The group `registers`: what the PMU's registers hold, and what their bits do.
 
-pub mod bits;
-pub mod controls;
-pub mod features;
-pub mod modifiers;
-pub mod values;
+mod aliases;
+mod amd_events;
+mod bits;
+mod controls;
+mod features;
+mod modifiers;
+mod selectors;
+mod status;
+mod uncore;
+mod values;

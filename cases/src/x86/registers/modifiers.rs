@@ -1,10 +1,7 @@
 //! Bits that must not make a counter count, and what emulation must neither add nor lose.
 
 use iced_x86::Code;
-use iced_x86::code_asm::eax;
-use pmucheck_profiles::Encoding;
 
-use crate::x86::amd::AMD;
 use crate::x86::support::*;
 
 const TSX: Need = Need("needs TSX and general counter 2", |pmu| pmu.tsx && pmu.has(Counter::General(2)));
@@ -80,35 +77,14 @@ fn emulated_branches_reach_no_other_event(pmu: &Pmu, g: &mut Guest) {
 /// A conditional branch between two CPUIDs is counted, although a hypervisor may run such a cluster itself.
 #[case(needs = [needs::EXACT])]
 fn branch_between_exits_is_counted(pmu: &Pmu, g: &mut Guest) {
-    let cpuid = |g: &mut Guest| g.asm(|a| a.xor(eax, eax).and_then(|()| a.cpuid()));
     Meter::each(pmu, g, [Counting::first(pmu, Event::Branches)], |g, meter, _| {
         let clusters = |g: &mut Guest| {
             g.repeat(20, |g| {
-                cpuid(g);
+                workload::exit(g);
                 g.jump_over(Code::Jne_rel8_64, |_| ());
-                cpuid(g);
+                workload::exit(g);
             })
         };
         meter.measure_one(g, clusters).expect_exact(g, basis::EVENTS);
     });
-}
-
-/// On AMD, VMRUN adds as many branches as instructions, so it cannot hide that emulated ones are lost.
-#[case(needs = [AMD, needs::EXACT], also_emulated)]
-fn exits_do_not_stand_in_for_instructions(pmu: &Pmu, g: &mut Guest) {
-    const EXITS: u32 = 100;
-    const VMRUN: Basis = Basis::Heuristic("VMRUN is one instruction and one branch, so it cancels in their difference");
-    let pair: Vec<_> = Counting::alternating(pmu).take(2).collect();
-    if pair.len() < 2 {
-        return g.skip("needs two general counters");
-    }
-    let exit = |g: &mut Guest| match g.is_emulated_variant() {
-        true => g.with_emulation(true, |g| g.jump_over(Code::Jmp_rel8_64, |_| ())),
-        false => g.asm(|a| a.xor(eax, eax).and_then(|()| a.cpuid())),
-    };
-    let counts = Meter::program(pmu, g, pair).window(g, |g| g.repeat(EXITS, exit));
-    let (branches, instructions) = (&counts[0], &counts[1]);
-    let (wanted, margin) = (instructions.tally.instructions - branches.tally.branches, u64::from(EXITS / 4));
-    let others = instructions.value.since(&branches.value).named("the count of instructions, less that of branches");
-    others.expect_within(wanted - margin..=wanted + margin, VMRUN);
 }

@@ -1,18 +1,14 @@
 //! What counters hold after a write, through each alias and at each width.
 
-use pmucheck_profiles::set_bits;
-
 use crate::x86::support::*;
 
 /// Every register keeps its own value while all the others are written.
 #[case(sweep = sweep::shapes, also_emulated)]
 fn registers_are_distinct(pmu: &Pmu, g: &mut Guest) {
     let registers = state_registers(pmu);
-    g.in_variant_form(|g| {
+    g.maybe_emulated(|g| {
         write_state(g, &registers);
-        for &(register, value) in &registers {
-            g.rdmsr(register).expect_eq(value, basis::ENUMERATION);
-        }
+        expect_state(g, &registers, basis::ENUMERATION);
     });
 }
 
@@ -104,7 +100,7 @@ fn count_carries_across_bits(pmu: &Pmu, g: &mut Guest) {
         let bits = if msr::PMC.index_of(register).is_some() { vec![31] } else { vec![31, 32, pmu.width(counter) - 1] };
         for start in bits.into_iter().map(|bit| (1 << bit) - 10) {
             g.wrmsr(register, start);
-            let tally = meter.run(g, |g| workload::spin_in_form(g, 5))[0];
+            let tally = meter.run(g, |g| workload::spin_maybe_emulated(g, 5))[0];
             let end = start + tally.instructions;
             let value = g.rdpmc(counter).named(format_args!("the counter, which started at {start:#x}"));
             value.expect_within(end..=end + allowance(g, Event::Instructions, tally), basis::COUNTER_WRITES);
@@ -125,10 +121,10 @@ fn write_replaces_running_count(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, event, .. }| {
         meter.start(g);
         workload::spin(g, 200);
-        workload::spin_in_form(g, 2);
+        workload::spin_maybe_emulated(g, 2);
         g.wrmsr(pmu.counter_msr(counter), WRITTEN);
         let tally = g.tally_of(|g| {
-            workload::spin_in_form(g, 3);
+            workload::spin_maybe_emulated(g, 3);
             meter.stop(g);
         });
         // Whether the write counts itself, before or after it takes effect, is not defined.
@@ -136,4 +132,19 @@ fn write_replaces_running_count(pmu: &Pmu, g: &mut Guest) {
         let value = g.rdpmc(counter).named(format_args!("the counter, set to {WRITTEN:#x} while it ran"));
         value.expect_within(least - itself..=least + itself + allowance(g, event, tally), basis::COUNTER_WRITES);
     });
+}
+
+/// A write to a counter keeps its low 48 bits and drops the rest without a fault, so a driver may write a negative period.
+#[case(needs = [needs::AMD, needs::GENERAL], sweep = sweep::generations)]
+fn amd_write_too_wide(pmu: &Pmu, g: &mut Guest) {
+    for counter in pmu.general_counters() {
+        let register = pmu.counter_msr(counter);
+        for value in [1000u64.wrapping_neg(), 1 << 48 | 0x8000_0001, 1 << 63 | distinct_value(pmu, counter)] {
+            g.try_wrmsr(register, value).expect_none(basis::CORE_REGISTERS);
+            g.context(format_args!("after WRMSR {register} = {value:#x}"));
+            g.rdmsr(register).expect_eq(value & pmu.maximum(counter), basis::CORE_REGISTERS);
+            g.rdpmc(counter).expect_eq(value & pmu.maximum(counter), basis::CORE_REGISTERS);
+            g.context("");
+        }
+    }
 }

@@ -1,7 +1,5 @@
 //! How the host chooses a vCPU's PMU: CPUID and IA32_PERF_CAPABILITIES.
 
-use pmucheck_profiles::set_bits;
-
 use crate::x86::support::*;
 
 const TWO_COUNTERS: Need = Need("needs two general counters", |pmu| pmu.general_bits() & 0b11 == 0b11);
@@ -18,8 +16,8 @@ fn host_chooses_capabilities(pmu: &Pmu, g: &mut Guest) {
     let all = pmu.capabilities.unwrap_or_default();
     let (only, without) = (PerfCapabilities::new().with_full_width_writes(true), all.with_full_width_writes(false));
     for choice in [PerfCapabilities::new(), all, only, without] {
-        g.host_before_run().set_msr(msr::PERF_CAPABILITIES, choice).expect_eq(ACCEPTED, basis::FEATURES_FROM_HOST);
-        g.host_before_run().get_msr(msr::PERF_CAPABILITIES).1.expect_eq(choice.into(), basis::FEATURES_FROM_HOST);
+        g.host_before_run().set_msr(msr::PERF_CAPABILITIES, choice).expect_accepted(basis::FEATURES_FROM_HOST);
+        g.host_before_run().get_msr(msr::PERF_CAPABILITIES).value.expect_eq(choice.into(), basis::FEATURES_FROM_HOST);
     }
     g.rdmsr(msr::PERF_CAPABILITIES).expect_eq(without.into(), basis::FEATURES_FROM_HOST);
     expect_absent(g, msr::A_PMC.at(0), 1);
@@ -35,7 +33,7 @@ fn unsupported_capabilities_are_refused(_: &Pmu, g: &mut Guest) {
     let pebs =
         (1..=0xf).filter(|&format| format != offered.pebs_format()).map(|format| offered.with_pebs_format(format));
     for value in flags.chain(lbr.chain(pebs).map(u64::from)) {
-        g.host_before_run().set_msr(msr::PERF_CAPABILITIES, value).expect_eq(REFUSED, basis::FEATURES_FROM_HOST);
+        g.host_before_run().set_msr(msr::PERF_CAPABILITIES, value).expect_refused(basis::FEATURES_FROM_HOST);
     }
 }
 
@@ -45,13 +43,11 @@ fn capabilities_are_fixed_after_run(pmu: &Pmu, g: &mut Guest) {
     let current = pmu.capabilities.unwrap_or_default().into_bits();
     let registers = state_registers(pmu);
     write_state(g, &registers);
-    g.host().set_msr(msr::PERF_CAPABILITIES, current).expect_eq(ACCEPTED, basis::FEATURES_FROM_HOST);
-    for (register, value) in registers {
-        g.rdmsr(register).expect_eq(value, basis::FEATURES_FROM_HOST);
-    }
+    g.host().set_msr(msr::PERF_CAPABILITIES, current).expect_accepted(basis::FEATURES_FROM_HOST);
+    expect_state(g, &registers, basis::FEATURES_FROM_HOST);
     for other in (0..64).map(|bit| current ^ 1 << bit).chain([0]).filter(|&other| other != current) {
         let write = g.host().set_msr(msr::PERF_CAPABILITIES, other);
-        write.expect_eq(REFUSED, basis::FEATURES_FROM_HOST).bug(&bugs::CAPABILITIES_CHANGE_AFTER_RUN, ACCEPTED);
+        write.expect_refused(basis::FEATURES_FROM_HOST).bug(&bugs::CAPABILITIES_CHANGE_AFTER_RUN, Acceptance::ACCEPTED);
     }
 }
 
@@ -59,13 +55,12 @@ fn capabilities_are_fixed_after_run(pmu: &Pmu, g: &mut Guest) {
 #[case(needs = [needs::INTEL], only_on = sweep::without_pdcm)]
 fn no_capabilities_without_pdcm(_: &Pmu, g: &mut Guest) {
     let offered = g.platform().offer.capabilities.unwrap_or_default().into_bits();
-    let (_, value) = g.host_before_run().get_msr(msr::PERF_CAPABILITIES);
+    let value = g.host_before_run().get_msr(msr::PERF_CAPABILITIES).value;
     value.expect_eq(0, basis::FEATURES_FROM_HOST).bug(&bugs::CAPABILITIES_WITHOUT_PDCM, offered);
-    g.host_before_run().set_msr(msr::PERF_CAPABILITIES, 0u64).expect_eq(ACCEPTED, basis::FEATURES_FROM_HOST);
+    g.host_before_run().set_msr(msr::PERF_CAPABILITIES, 0u64).expect_accepted(basis::FEATURES_FROM_HOST);
     for bit in (0..64).map(|bit| 1u64 << bit) {
-        let write =
-            g.host_before_run().set_msr(msr::PERF_CAPABILITIES, bit).expect_eq(REFUSED, basis::FEATURES_FROM_HOST);
-        write.bug_if(offered & bit != 0, &bugs::CAPABILITIES_WITHOUT_PDCM, ACCEPTED);
+        let write = g.host_before_run().set_msr(msr::PERF_CAPABILITIES, bit).expect_refused(basis::FEATURES_FROM_HOST);
+        write.bug_if(offered & bit != 0, &bugs::CAPABILITIES_WITHOUT_PDCM, Acceptance::ACCEPTED);
     }
 }
 
@@ -74,9 +69,9 @@ fn no_capabilities_without_pdcm(_: &Pmu, g: &mut Guest) {
 fn cpuid_change_resets_pmu(pmu: &Pmu, g: &mut Guest) {
     let (smaller, old) = (with_one_counter(pmu), state_registers(pmu));
     for &(register, value) in old.iter().rev() {
-        g.host_before_run().set_msr(register, value).expect_eq(ACCEPTED, basis::SAVE_AND_RESTORE);
+        g.host_before_run().set_msr(register, value).expect_accepted(basis::SAVE_AND_RESTORE);
     }
-    g.host_before_run().set_cpuid(&smaller).expect_eq(ACCEPTED, basis::FEATURES_FROM_HOST);
+    g.host_before_run().set_cpuid(&smaller).expect_accepted(basis::FEATURES_FROM_HOST);
     g.context("after a change to one general counter");
     for (register, _) in state_registers(&smaller) {
         let wanted = u64::from(register == pmu.global_control_msr());
@@ -91,9 +86,7 @@ fn cpuid_change_resets_pmu(pmu: &Pmu, g: &mut Guest) {
 fn cpuid_is_fixed_after_run(pmu: &Pmu, g: &mut Guest) {
     let registers = state_registers(pmu);
     write_state(g, &registers);
-    g.host().set_cpuid(&with_one_counter(pmu)).expect_eq(REFUSED, basis::FEATURES_FROM_HOST);
-    g.host().set_cpuid(pmu).expect_eq(ACCEPTED, basis::FEATURES_FROM_HOST);
-    for (register, value) in registers {
-        g.rdmsr(register).expect_eq(value, basis::FEATURES_FROM_HOST);
-    }
+    g.host().set_cpuid(&with_one_counter(pmu)).expect_refused(basis::FEATURES_FROM_HOST);
+    g.host().set_cpuid(pmu).expect_accepted(basis::FEATURES_FROM_HOST);
+    expect_state(g, &registers, basis::FEATURES_FROM_HOST);
 }

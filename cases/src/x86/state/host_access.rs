@@ -1,7 +1,5 @@
 //! KVM_GET_MSRS and KVM_SET_MSRS on the PMU's registers.
 
-use pmucheck_profiles::set_bits;
-
 use crate::x86::support::*;
 
 /// KVM_GET_MSR_INDEX_LIST names every register that holds PMU state, under one of its aliases.
@@ -11,7 +9,7 @@ fn msr_list_covers_the_pmu(pmu: &Pmu, g: &mut Guest) {
     let capabilities = pmu.capabilities.map(|_| msr::PERF_CAPABILITIES);
     for register in state_registers(pmu).into_iter().map(|(register, _)| register).chain(status).chain(capabilities) {
         let listed_as = msr::A_PMC.index_of(register).map_or(register, |index| msr::PMC.at(index));
-        g.host_before_run().is_msr_listed(listed_as).expect_eq(1, basis::SAVE_AND_RESTORE);
+        g.host_before_run().is_msr_listed(listed_as).expect_answer(true, basis::SAVE_AND_RESTORE);
     }
 }
 
@@ -20,18 +18,18 @@ fn msr_list_covers_the_pmu(pmu: &Pmu, g: &mut Guest) {
 fn host_and_guest_agree(pmu: &Pmu, g: &mut Guest) {
     let registers = state_registers(pmu);
     for &(register, value) in registers.iter().rev() {
-        g.host_before_run().set_msr(register, value).expect_eq(ACCEPTED, basis::SAVE_AND_RESTORE);
+        g.host_before_run().set_msr(register, value).expect_accepted(basis::SAVE_AND_RESTORE);
     }
     for (register, value) in registers {
         g.context("after the host's write before the first run");
         g.rdmsr(register).expect_eq(value, basis::SAVE_AND_RESTORE);
         g.context("after the guest's write of zero");
         g.wrmsr(register, 0u64);
-        g.host().get_msr(register).1.expect_eq(0, basis::SAVE_AND_RESTORE);
+        g.host().get_msr(register).value.expect_eq(0, basis::SAVE_AND_RESTORE);
         g.context("after the host's second write");
-        g.host().set_msr(register, value).expect_eq(ACCEPTED, basis::SAVE_AND_RESTORE);
+        g.host().set_msr(register, value).expect_accepted(basis::SAVE_AND_RESTORE);
         g.rdmsr(register).expect_eq(value, basis::SAVE_AND_RESTORE);
-        g.host().get_msr(register).1.expect_eq(value, basis::SAVE_AND_RESTORE);
+        g.host().get_msr(register).value.expect_eq(value, basis::SAVE_AND_RESTORE);
     }
 }
 
@@ -43,17 +41,17 @@ fn host_sees_running_count(pmu: &Pmu, g: &mut Guest) {
         let register = pmu.counter_msr(counter);
         let work = |g: &mut Guest| {
             workload::spin(g, 100);
-            workload::spin_in_form(g, 1);
+            workload::spin_maybe_emulated(g, 1);
         };
         meter.start(g);
         let tally = g.tally_of(work);
         let (branches, slack) = (tally.branches, allowance(g, event, tally));
         g.host()
             .get_msr(register)
-            .1
+            .value
             .shown_as(Shown::Count)
             .expect_within(branches..=branches + slack, basis::SAVE_AND_RESTORE);
-        g.host().set_msr(register, WRITTEN).expect_eq(ACCEPTED, basis::SAVE_AND_RESTORE);
+        g.host().set_msr(register, WRITTEN).expect_accepted(basis::SAVE_AND_RESTORE);
         work(g);
         meter.stop(g);
         let end = WRITTEN + branches;
@@ -72,7 +70,7 @@ fn host_write_starts_counter(pmu: &Pmu, g: &mut Guest) {
             writes.iter().for_each(|&(register, _)| g.wrmsr(register, 0u64));
             let tally = g.tally_of(|g| {
                 for &(register, value) in &writes {
-                    g.host().set_msr(register, value).expect_eq(ACCEPTED, basis::SAVE_AND_RESTORE);
+                    g.host().set_msr(register, value).expect_accepted(basis::SAVE_AND_RESTORE);
                 }
                 workload::spin(g, 100);
                 meter.stop(g);
@@ -89,7 +87,7 @@ fn host_write_is_not_sign_extended(pmu: &Pmu, g: &mut Guest) {
     for counter in pmu.general_counters() {
         for value in [0x8000_0000, 0x12_7fff_ffff & pmu.maximum(counter)] {
             g.context(format_args!("after the host wrote {value:#x}"));
-            g.host().set_msr(msr::PMC.at(counter.index()), value).expect_eq(ACCEPTED, basis::SAVE_AND_RESTORE);
+            g.host().set_msr(msr::PMC.at(counter.index()), value).expect_accepted(basis::SAVE_AND_RESTORE);
             g.rdpmc(counter).expect_eq(value, basis::SAVE_AND_RESTORE);
         }
     }
@@ -101,11 +99,11 @@ fn host_sets_status(pmu: &Pmu, g: &mut Guest) {
     let all = Global::of(pmu.counters()).into_bits();
     for status in pmu.counters().map(Counter::global_bit).chain([0, all]) {
         g.context(format_args!("after the host wrote the status {status:#x}"));
-        g.host().set_msr(pmu.global_status_msr(), status).expect_eq(ACCEPTED, basis::SAVE_AND_RESTORE);
+        g.host().set_msr(pmu.global_status_msr(), status).expect_accepted(basis::SAVE_AND_RESTORE);
         g.rdmsr(pmu.global_status_msr()).expect_eq(status, basis::SAVE_AND_RESTORE);
     }
     g.context("after the host wrote the clearing register");
-    g.host().set_msr(pmu.status_clear_msr(), all).expect_eq(ACCEPTED, basis::SAVE_AND_RESTORE);
+    g.host().set_msr(pmu.status_clear_msr(), all).expect_accepted(basis::SAVE_AND_RESTORE);
     g.rdmsr(pmu.global_status_msr()).expect_eq(all, basis::SAVE_AND_RESTORE);
 }
 
@@ -114,11 +112,11 @@ fn host_sets_status(pmu: &Pmu, g: &mut Guest) {
 fn host_cannot_set_reserved_status(pmu: &Pmu, g: &mut Guest) {
     for bit in set_bits(low_bits(48) & !Global::of(pmu.counters()).into_bits()) {
         let write = g.host_before_run().set_msr(pmu.global_status_msr(), 1u64 << bit);
-        write.expect_eq(REFUSED, basis::SAVE_AND_RESTORE).bug(&bugs::HOST_SETS_RESERVED_STATUS, ACCEPTED);
+        write.expect_refused(basis::SAVE_AND_RESTORE).bug(&bugs::HOST_SETS_RESERVED_STATUS, Acceptance::ACCEPTED);
     }
 }
 
-/// The host cannot set reserved bits in a select, in the fixed control or in the global control.
+/// The host cannot set reserved bits in an event selector, in the fixed control or in PERF_GLOBAL_CTRL.
 #[case(needs = [needs::INTEL, needs::GENERAL, needs::GLOBAL])]
 fn host_cannot_set_reserved_controls(pmu: &Pmu, g: &mut Guest) {
     let absent_counters = low_bits(48) & !Global::of(pmu.counters()).into_bits();
@@ -130,7 +128,7 @@ fn host_cannot_set_reserved_controls(pmu: &Pmu, g: &mut Guest) {
         [(pmu.select_msr(0), u64::MAX << 48), (msr::FIXED_CTR_CTRL, absent_fields), (msr::GLOBAL_CTRL, absent_counters)]
     {
         for bit in set_bits(reserved) {
-            g.host_before_run().set_msr(register, 1u64 << bit).expect_eq(REFUSED, basis::SAVE_AND_RESTORE);
+            g.host_before_run().set_msr(register, 1u64 << bit).expect_refused(basis::SAVE_AND_RESTORE);
         }
     }
 }

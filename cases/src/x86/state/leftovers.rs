@@ -1,14 +1,9 @@
 //! What a restore must tolerate and must not bring back.
 
-use crate::x86::overflow::{overflow_once, wait_for_skid};
 use crate::x86::support::*;
-use crate::x86::sweep::{FIXED_COUNTERS, GENERAL_COUNTERS, Grid, VERSION, grid};
 
 /// The host can read a listed register that this vCPU lacks, as zero, and can write zero to it and nothing else.
-#[case(
-    needs = [needs::INTEL],
-    only_on = |_, _| grid().by(VERSION, [2u8, 1, 0]).by(GENERAL_COUNTERS, [1u8]).by(FIXED_COUNTERS, [1u8])
-)]
+#[case(needs = [needs::INTEL], only_on = sweep::least_counters)]
 fn absent_listed_registers_hold_zero(pmu: &Pmu, g: &mut Guest) {
     let listed_for = |pmu: &Pmu| -> Vec<Msr> {
         let as_listed = |register| msr::A_PMC.index_of(register).map_or(register, |index| msr::PMC.at(index));
@@ -16,25 +11,31 @@ fn absent_listed_registers_hold_zero(pmu: &Pmu, g: &mut Guest) {
     };
     let present = listed_for(pmu);
     for register in listed_for(&g.platform().offer).into_iter().filter(|register| !present.contains(register)) {
-        let (accepted, value) = g.host_before_run().get_msr(register);
-        accepted.expect_eq(1, basis::SAVE_AND_RESTORE);
-        value.expect_eq(0, basis::SAVE_AND_RESTORE);
-        g.host_before_run().set_msr(register, 0u64).expect_eq(1, basis::SAVE_AND_RESTORE);
+        let read = g.host_before_run().get_msr(register);
+        read.access.expect_accepted(basis::SAVE_AND_RESTORE);
+        read.value.expect_eq(0, basis::SAVE_AND_RESTORE);
+        g.host_before_run().set_msr(register, 0u64).expect_accepted(basis::SAVE_AND_RESTORE);
         if !is_legacy_stub(register) && !g.platform().ignores_absent_msrs {
-            g.host_before_run().set_msr(register, 1u64).expect_eq(0, basis::SAVE_AND_RESTORE);
+            g.host_before_run().set_msr(register, 1u64).expect_refused(basis::SAVE_AND_RESTORE);
         }
     }
 }
 
-/// An interrupt that the guest has taken does not come again in the new VM, although its status bit is still set.
+/// A PMI that the guest has taken does not come again in the new VM, although its status bit is still set.
 #[case(needs = [needs::EXACT, needs::GLOBAL])]
 fn taken_interrupt_is_not_repeated(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, [Counting::first(pmu, Event::Branches).interrupting()], |g, meter, _| {
         g.accept_overflow_interrupts(Delivery::Vector);
         overflow_once(g, meter);
         g.write_lvtpc(Delivery::Vector.lvtpc());
-        g.host().migrate().expect_eq(0, basis::SAVE_AND_RESTORE);
+        migrate(g);
         wait_for_skid(g);
         g.interrupts(Delivery::Vector).expect_eq(1, basis::SAVE_AND_RESTORE);
     });
+}
+
+/// The host can read every counter register that KVM lists and write zero to it, however few counters the guest has.
+#[case(needs = [needs::AMD], sweep = sweep::shapes)]
+fn amd_listed_msrs_can_be_restored(pmu: &Pmu, g: &mut Guest) {
+    expect_restorable(g, |extended, counter| !pmu.has(counter) && (!extended || pmu.amd.core_extension));
 }

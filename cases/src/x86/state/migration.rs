@@ -1,11 +1,6 @@
 //! Saving a vCPU and restoring it into a new VM.
 
-use crate::x86::overflow::{overflow_once, sources, take_status, wait_for_skid};
 use crate::x86::support::*;
-
-fn migrate(g: &mut Guest) {
-    g.host().migrate().expect_eq(0, basis::SAVE_AND_RESTORE);
-}
 
 /// With a distinct value in every register, each reads the same in the new VM.
 #[case(sweep = sweep::generations)]
@@ -15,7 +10,7 @@ fn registers_survive_migration(pmu: &Pmu, g: &mut Guest) {
     let misc_enable = pmu.is_intel().then(|| g.rdmsr(msr::MISC_ENABLE));
     migrate(g);
     g.context("in the new VM");
-    let is_amd_vmm = !pmu.is_intel() && !g.platform().services.fresh_cpu;
+    let is_amd_vmm = !pmu.is_intel() && g.platform().foreign_vmm;
     for (register, value) in registers {
         let after_reset = if register == pmu.global_control_msr() { pmu.general_bits().into() } else { 0 };
         let check = g.rdmsr(register).expect_eq(value, basis::SAVE_AND_RESTORE);
@@ -32,7 +27,7 @@ fn counts_continue_after_migration(pmu: &Pmu, g: &mut Guest) {
     expect_all_count_across(pmu, g, [100, 200], basis::SAVE_AND_RESTORE, migrate);
 }
 
-/// Status bits, and an interrupt that the guest has not yet taken, arrive in the new VM once.
+/// Status bits, and a PMI that the guest has not yet taken, arrive in the new VM once.
 #[case(needs = [needs::EXACT], sweep = sweep::generations)]
 fn pending_overflow_survives_migration(pmu: &Pmu, g: &mut Guest) {
     let countings = sources(pmu, g).into_iter().map(Counting::interrupting);
@@ -56,8 +51,7 @@ fn pending_overflow_survives_migration(pmu: &Pmu, g: &mut Guest) {
 /// A running counter that is saved short of its wrap overflows at that point in the new VM, and not on arrival.
 #[case(needs = [needs::EXACT], sweep = sweep::generations)]
 fn armed_counters_overflow_after_migration(pmu: &Pmu, g: &mut Guest) {
-    let countings =
-        [Counting::first(pmu, Event::Branches)].into_iter().chain(Counting::fixed(pmu).filter(Counting::is_exact));
+    let countings = Counting::exact_of_each_kind(pmu);
     Meter::each(pmu, g, countings.map(Counting::interrupting), |g, meter, _| {
         g.accept_overflow_interrupts(Delivery::Vector);
         let before = g.interrupts(Delivery::Vector);

@@ -1,6 +1,6 @@
-//! The group `state`.
+//! The group `state`: how the host sets up, saves and restores a PMU.
 
-pub mod features;
-pub mod host_access;
-pub mod leftovers;
-pub mod migration;
+mod features;
+mod host_access;
+mod leftovers;
+mod migration;

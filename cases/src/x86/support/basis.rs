@@ -33,6 +33,15 @@ pub const LOCAL_VECTOR_TABLE: Basis = Architecture(
 pub const FEATURE_MSRS: Basis = Architecture("Intel SDM vol. 4, IA32_PERF_CAPABILITIES and IA32_MISC_ENABLE");
 pub const PER_PROCESSOR: Basis =
     Architecture("Intel SDM vol. 3A, \"State of the Logical Processors\": each has its own counters and controls");
+pub const CORE_REGISTERS: Basis =
+    Architecture("AMD APM vol. 2, \"Performance Counter MSRs\" and \"Core Performance Event-Select Registers\"");
+pub const MODE_BITS: Basis = Architecture("AMD APM vol. 2, \"Core Performance Event-Select Registers\", HG_ONLY");
+pub const VERSION_6: Basis = Architecture("Intel SDM vol. 3B, \"Architectural Performance Monitoring Version 6\"");
+pub const EXTENDED_LEAF: Basis = Architecture("Intel SDM vol. 2A, CPUID leaf 23H");
+pub const UNCORE: Basis = Architecture(
+    "AMD APM vol. 2, \"Northbridge (NB) Performance Event-Select Registers\"; AMD PPR, ChL3PmcCfg and DF_PERF_CTL",
+);
+pub const FREEZE: Basis = Architecture("Intel SDM vol. 3B, \"Freezing LBR and Performance Counters on PMI\"");
 
 pub const LEGACY_MSRS_READ_ZERO: Basis =
     Kvm("arch/x86/kvm/msrs.c keeps these MSRs for old guests; pmu_counters_test pins it");
@@ -42,6 +51,8 @@ pub const MSR_FILTER: Basis = Kvm("api.rst, KVM_X86_SET_MSR_FILTER");
 pub const SAVE_AND_RESTORE: Basis = Kvm("api.rst, KVM_GET_MSR_INDEX_LIST, KVM_GET_MSRS and KVM_SET_MSRS");
 pub const FEATURES_FROM_HOST: Basis = Kvm("api.rst, KVM_SET_CPUID2; vmx_pmu_caps_test");
 pub const PMU_DISABLE: Basis = Kvm("api.rst, KVM_CAP_PMU_CAPABILITY");
+pub const RESERVED_DROPPED: Basis =
+    Kvm("kvm_pmu_set_msr and amd_pmu_set_msr drop reserved bits, as AMD's parts do without a fault");
 
 pub const OVERCOUNT_ERRATUM: Basis = Heuristic(
     "Intel's erratum SRF7 and AMD's VMRUN add to the count at a VM exit, so the smallest of five windows is \

@@ -1,7 +1,5 @@
 //! A measured count, and how tightly it can be held to the code that ran.
 
-use pmucheck_guest::{Bug, Check};
-
 use super::*;
 
 /// How far above the true count of `event` an erratum may put a window that retires `tally` and is measured once.
@@ -13,6 +11,7 @@ pub fn allowance(g: &Guest, event: Event, tally: Tally) -> u64 {
 }
 
 /// Expects that two counts differ by no more than `margin`, in either direction.
+#[track_caller]
 pub fn expect_close(g: &mut Guest, first: &Value, second: &Value, margin: &Value, basis: Basis) {
     let (counts, margin) = ([g.settle(first), g.settle(second)], g.settle(margin));
     let smaller = g.smallest(&counts);
@@ -64,6 +63,7 @@ impl Count {
     }
 
     /// Expects the number of instructions or branches that retired in the window.
+    #[track_caller]
     pub fn expect_exact(&self, g: &mut Guest, basis: Basis) -> Exact {
         let event = self.counting.event;
         let (wanted, slack) = (self.tally.of(event), allowance(g, event, self.tally));
@@ -81,6 +81,7 @@ impl Count {
     }
 
     /// Expects the exact count where the event has one, and otherwise that the counter has moved.
+    #[track_caller]
     pub fn expect_counted(&self, g: &mut Guest, basis: Basis) {
         if self.counting.is_exact() {
             self.expect_exact(g, basis);
@@ -90,6 +91,7 @@ impl Count {
     }
 
     /// Expects [`Self::expect_counted`] if `counts`, and otherwise that the counter stood still.
+    #[track_caller]
     pub fn expect_counted_if(&self, g: &mut Guest, counts: bool, basis: Basis) {
         if counts {
             self.expect_counted(g, basis);
@@ -99,6 +101,7 @@ impl Count {
     }
 
     /// Expects that this window counted just `extra` more than `other`. What both have in common cancels out.
+    #[track_caller]
     pub fn expect_beyond(&self, g: &mut Guest, other: &Self, extra: Tally, basis: Basis) {
         let event = self.counting.event;
         let (wanted, jitter) = (extra.of(event), self.jitter(g));
@@ -120,4 +123,37 @@ impl Count {
     fn jitter(&self, g: &Guest) -> u64 {
         if g.platform().offer.is_intel() { self.tally.exits.div_ceil(2) + 1 } else { 0 }
     }
+}
+
+/// What every CPU must show for an event over [`workload::mixed`], of which `emulated_passes` ran under forced emulation.
+#[track_caller]
+pub fn expect_plausible(g: &mut Guest, count: &Count, emulated_passes: u32) {
+    match count.counting.event {
+        Event::Instructions => drop(count.expect_exact(g, basis::EVENTS)),
+        Event::Branches => {
+            count.expect_exact(g, basis::EVENTS).excess(&bugs::ENTER_LEAVE_ARE_BRANCHES, (2 * emulated_passes).into());
+        }
+        Event::TopdownSlots | Event::TopdownRetiring => {
+            count.value.expect_at_least(count.tally.native_instructions(), basis::EVENTS);
+        }
+        Event::LbrInserts => drop(count.value.expect_eq(0, basis::EVENTS)),
+        // Either may be zero in a short loop.
+        Event::BranchMisses | Event::TopdownBadSpeculation => drop(count.value.expect_at_least(0, basis::EVENTS)),
+        _ => drop(count.value.expect_at_least(1, basis::EVENTS)),
+    }
+}
+
+/// What each of `countings` counts from a read before `body` to one after it. Nothing is started or stopped.
+pub fn running_counts(g: &mut Guest, countings: &[Counting], body: impl FnOnce(&mut Guest)) -> Vec<Count> {
+    let read = |g: &mut Guest| -> Vec<_> {
+        countings.iter().map(|counting| (g.rdpmc_fenced(counting.counter), g.tally())).collect()
+    };
+    let before = read(g);
+    body(g);
+    let windows = countings.iter().zip(before).zip(read(g));
+    windows
+        .map(|((&counting, (first, start)), (second, end))| {
+            Count::once(counting, second.since(&first).named(format_args!("the count of {counting}")), end - start)
+        })
+        .collect()
 }

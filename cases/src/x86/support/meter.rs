@@ -1,122 +1,10 @@
 //! Programs counters as a driver of the PMU's own generation would, and measures windows of code with them.
 
-use iced_x86::code_asm::eax;
-
 use super::*;
-
-/// One counter and what it counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Counting {
-    pub counter: Counter,
-    pub event: Event,
-    /// For a fixed counter, only the ring, AnyThread and interrupt bits matter.
-    pub select: EventSelect,
-}
-
-impl Counting {
-    /// `event` on `counter`, in every ring and without an interrupt.
-    pub fn new(pmu: &Pmu, counter: Counter, event: Event) -> Self {
-        Self { counter, event, select: EventSelect::counting(pmu.encoding(event).expect("the vendor has the event")) }
-    }
-
-    /// `event` on the first general counter.
-    pub fn first(pmu: &Pmu, event: Event) -> Self {
-        Self::new(pmu, pmu.general_counters().next().expect("the case needs a general counter"), event)
-    }
-
-    /// `event` on each counter that can count it.
-    pub fn everywhere(pmu: &Pmu, event: Event) -> impl Iterator<Item = Self> {
-        let general = pmu.general_counters().filter(move |_| pmu.events().contains(event));
-        let fixed = event.fixed_counter().filter(|&counter| pmu.has(counter));
-        general.chain(fixed).map(move |counter| Self::new(pmu, counter, event))
-    }
-
-    /// Each fixed counter with its own event.
-    pub fn fixed(pmu: &Pmu) -> impl Iterator<Item = Self> {
-        pmu.fixed_counters()
-            .filter_map(|counter| Some(Self::new(pmu, counter, Event::of_fixed_counter(counter.index())?)))
-    }
-
-    /// Every counter: `event` on the general ones, and its own on each fixed one.
-    pub fn all(pmu: &Pmu, event: Event) -> impl Iterator<Item = Self> {
-        pmu.general_counters().map(move |counter| Self::new(pmu, counter, event)).chain(Self::fixed(pmu))
-    }
-
-    /// Every counter, with branches and instructions in turn on the general ones.
-    pub fn alternating(pmu: &Pmu) -> impl Iterator<Item = Self> {
-        let general = pmu.general_counters().zip([Event::Branches, Event::Instructions].into_iter().cycle());
-        general.map(|(counter, event)| Self::new(pmu, counter, event)).chain(Self::fixed(pmu))
-    }
-
-    pub fn with(self, change: impl FnOnce(EventSelect) -> EventSelect) -> Self {
-        Self { select: change(self.select), ..self }
-    }
-
-    pub fn interrupting(self) -> Self {
-        self.with(|select| select.with_interrupt(true))
-    }
-
-    pub fn is_exact(&self) -> bool {
-        matches!(self.event, Event::Instructions | Event::Branches)
-    }
-
-    /// The register that holds the counter's own enable, and its values for on and for off.
-    pub fn local_control(&self, pmu: &Pmu) -> (Msr, u64, u64) {
-        match self.counter {
-            Counter::General(index) => {
-                (pmu.select_msr(index), self.select.into(), self.select.with_enable(false).into())
-            }
-            Counter::Fixed(_) => (msr::FIXED_CTR_CTRL, self.fixed_control(), 0),
-        }
-    }
-
-    /// This counter's share of IA32_FIXED_CTR_CTRL.
-    pub fn fixed_control(&self) -> u64 {
-        let select = self.select;
-        let field = FixedControl::new().with_os(select.os()).with_user(select.user());
-        let field = field.with_any_thread(select.any_thread()).with_interrupt(select.interrupt());
-        if self.counter.is_fixed() { field.at(self.counter.index()) } else { 0 }
-    }
-}
-
-impl std::fmt::Display for Counting {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "{} on {}", self.event, self.counter)
-    }
-}
-
-/// Splits `wanted` into sets that can count at once: no counter twice, and no more than the host leaves free.
-/// What can never count is listed as not verified.
-pub fn rounds(g: &mut Guest, wanted: impl IntoIterator<Item = Counting>) -> Vec<Vec<Counting>> {
-    let free = g.platform().at_once;
-    let takes_general = |counting: &Counting| match counting.counter {
-        Counter::General(_) => true,
-        Counter::Fixed(index) => free.fixed_bits >> index & 1 == 0,
-    };
-    let mut rounds: Vec<Vec<Counting>> = Vec::new();
-    for counting in wanted {
-        let never_counts = match counting.counter {
-            Counter::General(_) => free.general == 0,
-            Counter::Fixed(index) => free.fixed_bits_alone >> index & 1 == 0,
-        };
-        if never_counts {
-            g.not_verified(format_args!("counting on {}: the host holds the counters that it needs", counting.counter));
-            continue;
-        }
-        let has_room = |round: &&mut Vec<Counting>| {
-            let generals = round.iter().chain([&counting]).filter(|other| takes_general(other)).count();
-            generals <= free.general.into() && round.iter().all(|other| other.counter != counting.counter)
-        };
-        match rounds.iter_mut().find(has_room) {
-            Some(round) => round.push(counting),
-            None => rounds.push(vec![counting]),
-        }
-    }
-    rounds
-}
 
 /// Runs as many counters at once as the host allows, and expects each to count across `disturbance`,
 /// with `misses` cache misses before it and after it.
+#[track_caller]
 pub fn expect_all_count_across(
     pmu: &Pmu,
     g: &mut Guest,
@@ -145,7 +33,7 @@ pub struct Meter<'a> {
     pub countings: Vec<Counting>,
     /// Each counter's latest reading, or `None` while it holds zero.
     readings: Vec<Option<Value>>,
-    /// Whether general counters are switched by their selects, and not all at once by the global control.
+    /// Whether general counters are switched by their event selectors, and not all at once by PERF_GLOBAL_CTRL.
     by_selects: bool,
 }
 
@@ -158,7 +46,7 @@ impl<'a> Meter<'a> {
         Self::new(pmu, g, countings.into_iter().collect(), !pmu.has_global_registers())
     }
 
-    /// Like [`Self::program`], but each general counter is switched by its own select, as at version 1.
+    /// Like [`Self::program`], but each general counter is switched by its own event selector, as at version 1.
     pub fn program_by_selects(pmu: &'a Pmu, g: &mut Guest, countings: Vec<Counting>) -> Self {
         Self::new(pmu, g, countings, true)
     }
@@ -193,7 +81,21 @@ impl<'a> Meter<'a> {
         }
     }
 
-    /// Clears the selects and fixed controls, so that the counters are free for something else.
+    /// Calls `check` with a meter for each of the [`rounds`] of `countings`.
+    pub fn each_round(
+        pmu: &'a Pmu,
+        g: &mut Guest,
+        countings: impl IntoIterator<Item = Counting>,
+        mut check: impl FnMut(&mut Guest, &mut Self),
+    ) {
+        for round in rounds(g, countings) {
+            let mut meter = Self::program(pmu, g, round);
+            check(g, &mut meter);
+            meter.release(g);
+        }
+    }
+
+    /// Clears the event selectors and fixed controls, so that the counters are free for something else.
     pub fn release(&self, g: &mut Guest) {
         if self.pmu.has_global_registers() {
             self.write_controls(g, false);
@@ -289,10 +191,7 @@ impl<'a> Meter<'a> {
         let counts = self.smallest_of_repeats(g, |g| body_exits = g.tally_of(&body).exits);
         let controls = self.smallest_of_repeats(g, |g| {
             if body_exits > 0 {
-                g.repeat(body_exits as u32, |g| {
-                    g.asm(|a| a.xor(eax, eax));
-                    g.asm(|a| a.cpuid());
-                });
+                g.repeat(body_exits as u32, workload::exit);
             }
         });
         counts
@@ -317,6 +216,7 @@ impl<'a> Meter<'a> {
     }
 
     /// Expects that the stopped counters stay still and then take a written value.
+    #[track_caller]
     pub fn expect_stopped(&mut self, g: &mut Guest) {
         const WRITTEN: u64 = 0xdead;
         workload::spin(g, 10);

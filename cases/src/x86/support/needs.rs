@@ -5,6 +5,8 @@ use pmucheck_profiles::Event;
 use crate::x86::definition::Need;
 
 pub const INTEL: Need = Need("needs an Intel PMU", |pmu| pmu.is_intel());
+pub const AMD: Need = Need("needs an AMD PMU", |pmu| !pmu.is_intel());
+pub const CORE_EXTENSION: Need = Need("needs PerfCtrExtCore", |pmu| pmu.amd.core_extension);
 pub const GENERAL: Need = Need("needs a general counter", |pmu| pmu.general_bits() != 0);
 pub const FIXED: Need = Need("needs a fixed counter", |pmu| pmu.fixed_bits() != 0);
 pub const GLOBAL: Need = Need("needs the global registers (version 2 or PerfMonV2)", |pmu| pmu.has_global_registers());

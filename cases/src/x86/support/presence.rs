@@ -1,7 +1,5 @@
 //! Which registers a PMU has, and how those behave that it lacks.
 
-use pmucheck_guest::Bug;
-
 use super::*;
 
 /// Whether KVM answers for `register` with zero, and drops writes to it, where it is not enumerated.
@@ -11,11 +9,13 @@ pub fn is_legacy_stub(register: Msr) -> bool {
 }
 
 /// Expects that `register` does not exist. `value` is one that it would take if it did.
+#[track_caller]
 pub fn expect_absent(g: &mut Guest, register: Msr, value: u64) {
     expect_absent_despite(g, register, value, None);
 }
 
 /// The same, for a register that `bug` leaves in place.
+#[track_caller]
 pub fn expect_absent_despite(g: &mut Guest, register: Msr, value: u64, bug: Option<&'static Bug>) {
     let (write, read) = (g.try_wrmsr(register, value), g.try_rdmsr(register));
     let on_amd = !g.platform().offer.is_intel();
@@ -74,4 +74,30 @@ pub fn state_registers(pmu: &Pmu) -> Vec<(Msr, u64)> {
 /// Writes what [`state_registers`] gave. Backwards, so that the fixed counters are disabled globally before their controls are set.
 pub fn write_state(g: &mut Guest, registers: &[(Msr, u64)]) {
     registers.iter().rev().for_each(|&(register, value)| g.wrmsr(register, value));
+}
+
+/// Fits every counter, through every alias.
+pub const TEST_VALUE: u64 = 0xffff;
+
+pub fn counter_alias(counter: Counter) -> Msr {
+    if counter.is_fixed() { msr::V6_FIXED_CTR } else { msr::V6_GP_CTR }.at(counter.index())
+}
+
+/// Gives each counter its [`distinct_value`].
+pub fn fill_counters(pmu: &Pmu, g: &mut Guest) {
+    pmu.counters().for_each(|counter| g.wrmsr(pmu.counter_msr(counter), distinct_value(pmu, counter)));
+}
+
+/// Expects that each register reads as its value.
+#[track_caller]
+pub fn expect_state(g: &mut Guest, registers: &[(Msr, u64)], basis: Basis) {
+    for &(register, value) in registers {
+        g.rdmsr(register).expect_eq(value, basis);
+    }
+}
+
+/// Moves the vCPU into a new VM, and expects that no saved register is refused there.
+#[track_caller]
+pub fn migrate(g: &mut Guest) {
+    g.host().migrate().expect_eq(0, basis::SAVE_AND_RESTORE);
 }

@@ -11,8 +11,8 @@ pub fn spin(g: &mut Guest, branches: u32) {
 }
 
 /// [`spin`], natively or under forced emulation as the variant asks.
-pub fn spin_in_form(g: &mut Guest, branches: u32) {
-    g.in_variant_form(|g| spin(g, branches));
+pub fn spin_maybe_emulated(g: &mut Guest, branches: u32) {
+    g.maybe_emulated(|g| spin(g, branches));
 }
 
 /// Many instructions that a CPU can retire in few cycles.
@@ -77,11 +77,31 @@ pub fn everything(g: &mut Guest) {
     decisions(g, 64, true);
 }
 
-type Piece = fn(&mut Guest);
+/// One REP STOSB over `bytes` bytes.
+pub fn fill(g: &mut Guest, bytes: usize) {
+    let buffer = g.data(&vec![0; bytes], 64);
+    g.native_asm(|a| {
+        a.mov(edi, buffer as u32)?;
+        a.mov(ecx, bytes as u32)
+    });
+    g.asm(|a| a.rep().stosb());
+}
 
-/// Short pieces of code that between them take each path by which KVM counts an instruction or a branch.
-pub const KINDS: &[(&str, Piece)] = &[
-    ("arithmetic and moves", |g| {
+/// A short piece of code.
+pub struct Kind {
+    pub name: &'static str,
+    pub code: fn(&mut Guest),
+    /// How many of its instructions are ENTER or LEAVE.
+    pub frame_instructions: u64,
+}
+
+const fn kind(name: &'static str, code: fn(&mut Guest)) -> Kind {
+    Kind { name, code, frame_instructions: 0 }
+}
+
+/// Between them, these take each path by which KVM counts an instruction or a branch.
+pub const KINDS: &[Kind] = &[
+    kind("arithmetic and moves", |g| {
         g.asm(|a| {
             a.mov(eax, 7)?;
             a.lea(rbx, rax + 1)?;
@@ -93,41 +113,36 @@ pub const KINDS: &[(&str, Piece)] = &[
             a.nop()
         })
     }),
-    ("PUSH and POP", |g| g.asm(|a| a.push(rax).and_then(|()| a.pop(rax)))),
-    ("ENTER and LEAVE", |g| g.asm(|a| a.enter(0, 0).and_then(|()| a.leave()))),
-    ("a short JMP", |g| g.jump_over(Code::Jmp_rel8_64, |_| ())),
-    ("a near JMP", |g| g.jump_over(Code::Jmp_rel32_64, |_| ())),
-    ("an indirect JMP", |g| {
+    kind("PUSH and POP", |g| g.asm(|a| a.push(rax).and_then(|()| a.pop(rax)))),
+    Kind { frame_instructions: 2, ..kind("ENTER and LEAVE", |g| g.asm(|a| a.enter(0, 0).and_then(|()| a.leave()))) },
+    kind("a short JMP", |g| g.jump_over(Code::Jmp_rel8_64, |_| ())),
+    kind("a near JMP", |g| g.jump_over(Code::Jmp_rel32_64, |_| ())),
+    kind("an indirect JMP", |g| {
         let target = g.assembler().load_forward_address(eax);
         g.asm(|a| a.jmp(rax));
         g.assembler().resolve(target);
     }),
-    ("short and near Jcc, taken and not", |g| {
+    kind("short and near Jcc, taken and not", |g| {
         for code in [Code::Je_rel8_64, Code::Jne_rel8_64, Code::Je_rel32_64, Code::Jne_rel32_64] {
             g.jump_over(code, |_| ());
         }
     }),
-    ("LOOP, LOOPE, LOOPNE and JRCXZ", |g| {
+    kind("LOOP, LOOPE, LOOPNE and JRCXZ", |g| {
         for code in [Code::Loop_rel8_64_RCX, Code::Loope_rel8_64_RCX, Code::Loopne_rel8_64_RCX, Code::Jrcxz_rel8_64] {
             g.jump_over(code, |_| ());
         }
     }),
-    ("CALL and RET", |g| g.call(|g, function| g.asm(|a| a.call(function)), |g| g.asm(|a| a.ret()))),
-    ("an indirect CALL and RET with an operand", |g| {
+    kind("CALL and RET", |g| g.call(|g, function| g.asm(|a| a.call(function)), |g| g.asm(|a| a.ret()))),
+    kind("an indirect CALL and RET with an operand", |g| {
         let call = |g: &mut Guest, function| g.asm(|a| a.mov(rax, function).and_then(|()| a.call(rax)));
         g.call(call, |g| g.asm(|a| a.ret_1(0)));
     }),
-    ("CPUID", |g| drop(g.cpuid(0, 0))),
-    ("RDMSR", |g| drop(g.rdmsr(super::msr::EFER))),
-    ("a read of the APIC", |g| drop(g.read_lvtpc())),
+    kind("CPUID", |g| drop(g.cpuid(0, 0))),
+    kind("RDMSR", |g| drop(g.rdmsr(super::msr::EFER))),
+    kind("a read of the APIC", |g| drop(g.read_lvtpc())),
 ];
 
-/// One REP STOSB over `bytes` bytes.
-pub fn fill(g: &mut Guest, bytes: usize) {
-    let buffer = g.data(&vec![0; bytes], 64);
-    g.native_asm(|a| {
-        a.mov(edi, buffer as u32)?;
-        a.mov(ecx, bytes as u32)
-    });
-    g.asm(|a| a.rep().stosb());
+/// CPUID, which exits under every hypervisor.
+pub fn exit(g: &mut Guest) {
+    g.asm(|a| a.xor(eax, eax).and_then(|()| a.cpuid()));
 }

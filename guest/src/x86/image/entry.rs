@@ -6,7 +6,7 @@ use iced_x86::IcedError;
 use iced_x86::code_asm::*;
 use pmucheck_profiles::msr;
 
-use super::{BASE, Image, variable};
+use super::store::{BASE, Store, variable};
 use crate::x86::Assembler;
 use crate::x86::layout::{self, selector};
 use crate::x86::runtime::{RESUME, RUNTIME};
@@ -31,12 +31,12 @@ pub(super) fn pvh_note(entry: u64) -> Vec<u8> {
 }
 
 /// Appends the entry code, which goes on at `main`, and returns its address.
-pub(super) fn assemble(image: &mut Image, main: u64) -> u64 {
-    let mut pointer = |limit: u16, base: u64| image.append(&[&limit.to_le_bytes()[..], &base.to_le_bytes()].concat());
+pub(super) fn assemble(store: &mut Store, main: u64) -> u64 {
+    let mut pointer = |limit: u16, base: u64| store.append(&[&limit.to_le_bytes()[..], &base.to_le_bytes()].concat());
     let (gdt, idt) = (pointer(layout::GDT_LIMIT, layout::GDT), pointer(layout::IDT_LIMIT, layout::IDT));
-    let runtime = image.append(&RUNTIME.image);
+    let runtime = store.append(&RUNTIME.image);
 
-    let mut long = Assembler::at(image.next_address());
+    let mut long = Assembler::at(store.next_address());
     long.emit(|a| {
         a.mov(eax, u32::from(selector::KERNEL_DATA))?;
         [ds, es, fs, gs, ss].into_iter().try_for_each(|segment| a.mov(segment, eax))?;
@@ -47,10 +47,10 @@ pub(super) fn assemble(image: &mut Image, main: u64) -> u64 {
         a.lidt(ptr(idt))?;
         a.jmp(main)
     });
-    let long = image.append(&long.into_bytes());
+    let long = store.append(&long.into_bytes());
 
-    let protected = protected_mode(runtime, gdt, long).and_then(|mut code| code.assemble(image.next_address()));
-    image.append(&protected.expect("the operands are valid"))
+    let protected = protected_mode(runtime, gdt, long).and_then(|mut code| code.assemble(store.next_address()));
+    store.append(&protected.expect("the operands are valid"))
 }
 
 fn protected_mode(runtime: u64, gdt: u64, long: u64) -> Result<CodeAssembler, IcedError> {

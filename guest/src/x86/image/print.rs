@@ -3,9 +3,24 @@
 use iced_x86::Code;
 use iced_x86::code_asm::*;
 
-use super::variable::{CHECKSUM, COLUMN, UART_DEPTH, UART_ROOM};
-use super::{Image, Serial, log};
+use super::log;
+use super::store::Store;
+use super::store::variable::{CHECKSUM, COLUMN, UART_DEPTH, UART_ROOM};
 use crate::x86::Assembler;
+
+/// A 16550-style UART in I/O space.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Serial {
+    pub port: u16,
+    /// It must divide [`Self::FASTEST`].
+    pub baud: u32,
+}
+
+impl Serial {
+    pub const COM_PORTS: [u16; 4] = [0x3f8, 0x2f8, 0x3e8, 0x2e8];
+    pub const FASTEST: u32 = 115_200;
+    pub const COM1: Self = Self { port: Self::COM_PORTS[0], baud: Self::FASTEST };
+}
 
 mod uart {
     pub const DATA: u16 = 0;
@@ -43,16 +58,16 @@ pub(super) struct Printer {
 }
 
 impl Printer {
-    pub fn new(image: &mut Image, code: &mut Assembler) -> Self {
-        let send = send(code, image.serial);
+    pub fn new(store: &mut Store, code: &mut Assembler, serial: Serial) -> Self {
+        let send = send(code, serial);
         let line = each_character(code, send);
-        let character = character(code, send, line, image.store_text(log::TAG));
-        let digits = digits(code, character, image.store_text("0123456789abcdef"));
+        let character = character(code, send, line, store.text(log::TAG));
+        let digits = digits(code, character, store.text("0123456789abcdef"));
         let (shortest, gap) = (shortest(code, digits), gap(code, character));
         let number = code.here();
         code.emit(|a| a.call(shortest).and_then(|()| a.jmp(gap)));
         Self {
-            serial: image.serial,
+            serial,
             words: each_character(code, character),
             numbers: numbers(code, character, shortest, gap),
             seal: seal(code, character, digits),

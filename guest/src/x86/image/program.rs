@@ -6,12 +6,17 @@ use pmucheck_profiles::registers::Lvtpc;
 use pmucheck_profiles::{cpuid, msr};
 
 use super::entry::MULTIBOOT_LOADER;
-use super::print::{Printer, status};
-use super::{BASE, Image, Passed, log, variable};
+use super::log;
+use super::print::{Printer, Serial, status};
+use super::store::{BASE, Store, variable};
 use crate::x86::layout::{self, apic, selector};
 use crate::x86::protocol::{self, Hypercall};
 use crate::x86::runtime::{MISSES, RESUME, slot};
 use crate::x86::{Assembler, Payload};
+
+/// Whether a payload ran to its end without a miss. It is false for one that has not run.
+#[derive(Clone, Copy, Debug)]
+pub struct Passed(pub(super) u64);
 
 /// Texts and payloads are given by their addresses.
 pub(super) enum Step {
@@ -34,18 +39,18 @@ struct Routines {
     shut_down: u64,
 }
 
-/// Appends the program to `image`, and returns its start.
-pub(super) fn assemble(image: &mut Image, steps: &[Step]) -> u64 {
+/// Appends the program to `store`, and returns its start.
+pub(super) fn assemble(store: &mut Store, serial: Serial, steps: &[Step]) -> u64 {
     /// Lets the routines store their texts below the code.
     const ROOM_FOR_TEXTS: u64 = 0x100;
-    let origin = image.next_address() + ROOM_FOR_TEXTS;
+    let origin = store.next_address() + ROOM_FOR_TEXTS;
     let code = &mut Assembler::at(origin);
-    let print = Printer::new(image, code);
-    let pause = pause(image, code, &print);
+    let print = Printer::new(store, code, serial);
+    let pause = pause(store, code, &print);
     let routines = Routines {
         launch: launch(code),
-        cpuid: cpuid_registers(image, code, &print),
-        capabilities: capabilities(image, code, &print),
+        cpuid: cpuid_registers(store, code, &print),
+        capabilities: capabilities(store, code, &print),
         observations: observations(code, &print),
         shut_down: shut_down(code, &print),
         print,
@@ -55,9 +60,9 @@ pub(super) fn assemble(image: &mut Image, steps: &[Step]) -> u64 {
     routines.print.start(code);
     steps.iter().for_each(|step| step.assemble(code, &routines));
 
-    assert!(image.next_address() <= origin, "the routines' texts fit");
-    image.store.resize((origin - BASE) as usize, 0);
-    image.append(&std::mem::replace(code, Assembler::at(0)).into_bytes());
+    assert!(store.next_address() <= origin, "the routines' texts fit");
+    store.bytes.resize((origin - BASE) as usize, 0);
+    store.append(&std::mem::replace(code, Assembler::at(0)).into_bytes());
     start
 }
 
@@ -167,13 +172,13 @@ fn observations(code: &mut Assembler, print: &Printer) -> u64 {
 }
 
 /// Adds the registers of leaf EAX, subleaf ECX.
-fn cpuid_registers(image: &mut Image, code: &mut Assembler, print: &Printer) -> u64 {
+fn cpuid_registers(store: &mut Store, code: &mut Assembler, print: &Printer) -> u64 {
     let start = code.here();
     code.emit(|a| {
         a.cpuid()?;
         [rdx, rcx, rbx, rax].into_iter().try_for_each(|register| a.push(register))?;
         for name in ["eax=0x", " ebx=0x", " ecx=0x", " edx=0x"] {
-            a.mov(esi, image.store_text(name) as u32)?;
+            a.mov(esi, store.text(name) as u32)?;
             a.call(print.words)?;
             a.pop(rdx)?;
             a.mov(ecx, 8)?;
@@ -186,7 +191,7 @@ fn cpuid_registers(image: &mut Image, code: &mut Assembler, print: &Printer) -> 
 }
 
 /// Adds IA32_PERF_CAPABILITIES if CPUID has it. If it faults all the same, it reads as zero and a case says so.
-fn capabilities(image: &mut Image, code: &mut Assembler, print: &Printer) -> u64 {
+fn capabilities(store: &mut Store, code: &mut Assembler, print: &Printer) -> u64 {
     let start = code.here();
     code.emit(|a| {
         a.mov(eax, cpuid::PDCM.id.leaf)?;
@@ -195,7 +200,7 @@ fn capabilities(image: &mut Image, code: &mut Assembler, print: &Printer) -> u64
     });
     code.jump_over(Code::Jne_rel32_64, |code| code.emit(|a| a.ret()));
     code.emit(|a| {
-        a.mov(esi, image.store_text(&format!("msr {:#x}: 0x", msr::PERF_CAPABILITIES.0)) as u32)?;
+        a.mov(esi, store.text(&format!("msr {:#x}: 0x", msr::PERF_CAPABILITIES.0)) as u32)?;
         a.call(print.words)?;
         a.mov(ecx, msr::PERF_CAPABILITIES.0)?;
         a.xor(eax, eax)?;
@@ -217,10 +222,10 @@ fn capabilities(image: &mut Image, code: &mut Assembler, print: &Printer) -> u64
 }
 
 /// Stands in for a host step, inside a payload. It changes only scratch registers.
-fn pause(image: &mut Image, code: &mut Assembler, print: &Printer) -> u64 {
+fn pause(store: &mut Store, code: &mut Assembler, print: &Printer) -> u64 {
     let start = code.here();
     code.emit(|a| {
-        a.mov(esi, image.store_text(&format!("{}\r\n", log::PAUSED)) as u32)?;
+        a.mov(esi, store.text(&format!("{}\r\n", log::PAUSED)) as u32)?;
         a.call(print.line)
     });
     print.wait_for(code, status::RECEIVED);

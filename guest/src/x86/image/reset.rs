@@ -5,7 +5,7 @@ use iced_x86::code_asm::*;
 use pmucheck_profiles::registers::{Global, Lvtpc};
 use pmucheck_profiles::{Counter, Lbr, Msr, Pmu, msr};
 
-use super::survey::{QUESTION, payload};
+use super::survey::{SURVEY, payload};
 use crate::x86::layout::{self, apic};
 use crate::x86::{Guest, Payload};
 
@@ -59,7 +59,7 @@ fn enter_xapic_mode(g: &mut Guest) {
             })
         });
     }));
-    g.try_rdmsr(APIC_BASE).value.masked(!u64::from(BOOT_PROCESSOR)).expect_eq(XAPIC_MODE.into(), QUESTION);
+    g.try_rdmsr(APIC_BASE).value.masked(!u64::from(BOOT_PROCESSOR)).expect_eq(XAPIC_MODE.into(), SURVEY);
 }
 
 /// An interrupt that is pending or in service would reach the next case, or block its own. One with a vector that the

@@ -1,4 +1,4 @@
-//! What the image finds out about the machine before it runs a case. Each question is a payload that holds for "yes".
+//! What the image finds out about the machine before it runs a case. Each fact has a payload that passes if it is true.
 
 use iced_x86::Code;
 use iced_x86::code_asm::*;
@@ -10,7 +10,7 @@ use crate::x86::layout::{self, EFER_SVME};
 use crate::x86::{Guest, Payload, Platform};
 use crate::{Basis, Value};
 
-pub(super) const QUESTION: Basis = Basis::Heuristic("a question about the machine, which decides no verdict");
+pub(super) const SURVEY: Basis = Basis::Heuristic("a fact about the machine, which decides no verdict");
 
 pub const HYPERVISOR_LEAF: u32 = 0x4000_0000;
 /// The lab's CPU answers this leaf with its own number in EBX, so that a log from there never passes for silicon's.
@@ -31,7 +31,7 @@ pub enum MachineFact {
 }
 
 impl MachineFact {
-    /// Each question, and the one whose "yes" it takes for granted.
+    /// Each fact, and the one that it takes for granted.
     pub const ALL: [(Self, Option<Self>); 8] = [
         (Self::Amd, None),
         (Self::LegacyCounters, Some(Self::Amd)),
@@ -76,21 +76,21 @@ impl MachineFact {
             }
             Self::SvmEnable => {
                 drop(g.try_wrmsr(msr::EFER, layout::EFER | EFER_SVME));
-                g.rdmsr(msr::EFER).masked(EFER_SVME).expect_eq(EFER_SVME, QUESTION);
+                g.rdmsr(msr::EFER).masked(EFER_SVME).expect_eq(EFER_SVME, SURVEY);
             }
-            Self::Lab => drop(g.cpuid(LAB_LEAF, 0)[EBX].expect_eq(LAB_LEAF.into(), QUESTION)),
+            Self::Lab => drop(g.cpuid(LAB_LEAF, 0)[EBX].expect_eq(LAB_LEAF.into(), SURVEY)),
             Self::Hypervisor => {
                 let flag = cpuid::HYPERVISOR;
-                g.cpuid(flag.id.leaf, 0)[flag.register].masked(flag.mask.into()).expect_eq(flag.mask.into(), QUESTION);
+                g.cpuid(flag.id.leaf, 0)[flag.register].masked(flag.mask.into()).expect_eq(flag.mask.into(), SURVEY);
             }
             Self::Kvm => {
                 // KVM's leaves move up where the VMM also poses as Hyper-V or Xen.
                 let names = [0, 0x100, 0x200].map(|up| (g.cpuid(HYPERVISOR_LEAF + up, 0)[ECX].clone(), word(b"VMKV")));
                 expect_any(g, names);
             }
-            Self::IgnoresAbsentMsrs => drop(g.try_rdmsr(NO_MSR).fault.expect_none(QUESTION)),
+            Self::IgnoresAbsentMsrs => drop(g.try_rdmsr(NO_MSR).fault.expect_none(SURVEY)),
             Self::ForcedEmulation => {
-                g.attempt("", |g| g.with_emulation(true, |g| g.asm(|a| a.nop()))).expect_none(QUESTION);
+                g.attempt("", |g| g.with_emulation(true, |g| g.asm(|a| a.nop()))).expect_none(SURVEY);
             }
         })
     }
@@ -103,7 +103,7 @@ fn word(text: &[u8; 4]) -> u64 {
 /// Expects that at least one of the values is the number beside it.
 fn expect_any(g: &mut Guest, candidates: impl IntoIterator<Item = (Value, u64)>) {
     let differences: Vec<_> = candidates.into_iter().map(|(value, wanted)| value.since(&g.constant(wanted))).collect();
-    g.smallest(&differences).expect_eq(0, QUESTION);
+    g.smallest(&differences).expect_eq(0, SURVEY);
 }
 
 /// A payload that knows nothing of the CPU.
@@ -122,18 +122,18 @@ pub(super) fn dumped_leaves() -> impl Iterator<Item = (u32, u32)> {
     basic.into_iter().chain(extended).chain(high.map(|leaf| (leaf, 0)))
 }
 
-/// Holds unless the CPU contradicts `pmu`, which must exist. A CPU of another stepping does not.
+/// Passes unless the CPU contradicts `pmu`, which must exist. A CPU of another stepping does not.
 pub fn agreement(pmu: &Pmu) -> Payload {
     payload(|g| {
         for (id, mask, wanted) in decisive_bits(pmu) {
             let registers = cpuid_within_range(g, id);
             for at in (0..4).filter(|&at| mask[at] != 0) {
-                registers[at].masked(mask[at].into()).expect_eq((wanted[at] & mask[at]).into(), QUESTION);
+                registers[at].masked(mask[at].into()).expect_eq((wanted[at] & mask[at]).into(), SURVEY);
             }
         }
         if let Some(capabilities) = pmu.capabilities {
             let read = g.try_rdmsr(msr::PERF_CAPABILITIES).value.masked(PerfCapabilities::LAYOUT.defined_bits());
-            read.expect_eq(capabilities.into_bits() & PerfCapabilities::LAYOUT.defined_bits(), QUESTION);
+            read.expect_eq(capabilities.into_bits() & PerfCapabilities::LAYOUT.defined_bits(), SURVEY);
         }
     })
 }

@@ -1,11 +1,11 @@
-//! The hypervisor on AMD's SVM (AMD APM vol. 2, "Secure Virtual Machine" and "Layout of VMCB").
+//! L1 on AMD's SVM (AMD APM vol. 2, "Secure Virtual Machine" and "Layout of VMCB").
 
 use iced_x86::Code;
 use iced_x86::code_asm::*;
 use pmucheck_profiles::{Msr, msr};
 
-use super::outcome::{self, Codes};
-use super::{Access, Body, Controls, Extension, PAGE, Segment, transition};
+use super::ending::{self, Access, Codes};
+use super::extension::{Body, Controls, Extension, PAGE, Segment, transition};
 use crate::x86::layout::{self, EFER_SVME};
 use crate::x86::{Guest, Tally};
 
@@ -133,7 +133,7 @@ impl Extension for Svm {
 
     fn round_trip<'a>(&self, g: &mut Guest<'a>, body: Body<'_, 'a>) -> Tally {
         self.write(g, Field::Rflags, layout::RFLAGS);
-        let inner = g.code.load_forward_address(eax);
+        let l1 = g.code.load_forward_address(eax);
         g.asm(|a| {
             a.mov(qword_ptr(self.address(Field::Rip)), rax)?;
             a.mov(qword_ptr(self.address(Field::Rsp)), rsp)?;
@@ -142,7 +142,7 @@ impl Extension for Svm {
         // VMRUN retires in the guest. It is a branch too, which the allowance for each exit covers.
         let entry = g.tally_of(|g| transition(g, 1, CodeAssembler::vmrun));
         let retired = g.jump_over(Code::Jmp_rel32_64, |g| {
-            g.code.resolve(inner);
+            g.code.resolve(l1);
             g.tally_of(|g| {
                 body(g);
                 transition(g, 0, CodeAssembler::vmmcall);
@@ -152,12 +152,12 @@ impl Extension for Svm {
         g.intercepted(|g| g.asm(|a| a.stgi()));
         g.asm(|a| {
             a.mov(eax, dword_ptr(self.address(Field::ExitCode)))?;
-            a.add(eax, outcome::SVM_EXIT as u32)
+            a.add(eax, ending::SVM_EXIT as u32)
         });
         entry + retired
     }
 
-    fn outcomes(&self) -> &'static Codes {
-        &outcome::SVM
+    fn endings(&self) -> &'static Codes {
+        &ending::SVM
     }
 }

@@ -2,7 +2,7 @@
 
 use iced_x86::code_asm::*;
 
-use super::Segment;
+use super::extension::Segment;
 use crate::x86::Guest;
 
 #[derive(Clone, Copy)]

@@ -1,4 +1,4 @@
-//! The hypervisor on Intel's VMX (Intel SDM vol. 3C).
+//! L1 on Intel's VMX (Intel SDM vol. 3C).
 
 use std::cell::Cell;
 
@@ -6,9 +6,9 @@ use iced_x86::Code;
 use iced_x86::code_asm::*;
 use pmucheck_profiles::Msr;
 
-use super::outcome::{self, Codes};
+use super::ending::{self, Access, Codes};
+use super::extension::{Body, Controls, Extension, PAGE, Segment, transition};
 use super::vmcs::{self, Field, SegmentRegister, entry, exit, pin, processor};
-use super::{Access, Body, Controls, Extension, PAGE, Segment, transition};
 use crate::Value;
 use crate::x86::layout::{self, selector};
 use crate::x86::{Guest, Tally};
@@ -146,7 +146,7 @@ impl Extension for Vmx {
         g.asm(|a| a.mov(rax, rsp));
         vmcs::write_rax(g, Field::GUEST_RSP);
         vmcs::write_rax(g, Field::HOST_RSP);
-        let [inner, exited] = [Field::GUEST_RIP, Field::HOST_RIP].map(|field| {
+        let [l1, exited] = [Field::GUEST_RIP, Field::HOST_RIP].map(|field| {
             let address = g.code.load_forward_address(eax);
             vmcs::write_rax(g, field);
             address
@@ -161,17 +161,17 @@ impl Extension for Vmx {
         let before = g.tally();
         transition(g, 0, if self.launched.replace(true) { CodeAssembler::vmresume } else { CodeAssembler::vmlaunch });
         let entered = g.tally();
-        choose(g, Field::INSTRUCTION_ERROR, outcome::VMX_ERROR);
+        choose(g, Field::INSTRUCTION_ERROR, ending::VMX_ERROR);
         let refused = g.code.branch_forward(Code::Jmp_rel32_64);
         g.code.tally = entered;
 
-        g.code.resolve(inner);
+        g.code.resolve(l1);
         body(g);
         transition(g, 0, CodeAssembler::vmcall);
         let retired = g.tally() - before;
 
         g.code.resolve(exited);
-        choose(g, Field::EXIT_REASON, outcome::VMX_EXIT);
+        choose(g, Field::EXIT_REASON, ending::VMX_EXIT);
         g.code.resolve(refused);
         g.intercepted(|g| g.asm(|a| a.vmread(rax, rcx)));
         g.asm(|a| {
@@ -181,7 +181,7 @@ impl Extension for Vmx {
         retired
     }
 
-    fn outcomes(&self) -> &'static Codes {
-        &outcome::VMX
+    fn endings(&self) -> &'static Codes {
+        &ending::VMX
     }
 }

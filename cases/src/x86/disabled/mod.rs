@@ -1,0 +1,3 @@
+//! The group `disabled`: a guest without a PMU has none.
+
+mod unreachable;

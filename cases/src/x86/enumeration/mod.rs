@@ -1,0 +1,6 @@
+//! The group `enumeration`: what CPUID enumerates is there, and nothing else is.
+
+mod absent;
+mod counters;
+mod cpuid;
+mod events;

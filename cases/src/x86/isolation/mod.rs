@@ -1,0 +1,4 @@
+//! The group `isolation`: nothing else disturbs a count.
+
+mod counters;
+mod vcpus;

@@ -1,0 +1,4 @@
+//! The group `rdpmc`: the instruction that reads a counter.
+
+mod faults;
+mod reads;

@@ -1,0 +1,81 @@
+//! What holds for all cases: where they lie, what they are called, and which lines their expectations name.
+
+use std::collections::HashSet;
+
+use pmucheck_cases::{Target, Tier, Variant, bugs, cases, is_bitmap, power, x86};
+use pmucheck_guest::x86::{Platform, Services};
+use pmucheck_profiles::Profile;
+
+/// A built-in profile, on a host that can do everything.
+fn target(name: &str) -> Target {
+    let profile = Profile::load(name).unwrap();
+    let Ok(base) = profile.x86().cloned() else {
+        return Target::Power(power::Target { pmu: profile.power().unwrap().clone(), fault: None });
+    };
+    let bare = Platform::bare(base.clone());
+    let platform = Platform { kvm_rules: true, forced_emulation: true, services: Services::ALL, ..bare };
+    Target::X86(x86::Target { platform, base, events: None })
+}
+
+fn variants(target: &Target, tier: Tier) -> impl Iterator<Item = Variant> {
+    cases().flat_map(move |case| case.variants(target, tier))
+}
+
+#[test]
+fn each_case_has_a_claim_and_its_source_is_its_function_in_its_groups_folder() {
+    assert!(cases().count() > 200);
+    for case in cases() {
+        let (group, source) = (case.group.name(), case.source.to_string());
+        let places = [format!("cases/src/x86/{group}/"), format!("cases/src/power/{group}.rs:")];
+        assert!(places.iter().any(|place| source.starts_with(place)), "{case} is at {source}");
+        let text = std::fs::read_to_string(case.source.file).unwrap();
+        let line = text.lines().nth(case.source.line as usize - 1).unwrap();
+        assert!(line.starts_with(&format!("fn {}(", case.name)), "{source} is `{line}`");
+        assert!(case.claim.ends_with('.'), "the claim of {case} is no sentence");
+    }
+}
+
+#[test]
+fn each_expectation_names_a_line_in_the_file_of_its_case() {
+    for target in ["all-events", "haswell", "clearwater-forest", "zen5", "power10"].map(target) {
+        for variant in variants(&target, Tier::Quick) {
+            let Ok(payload) = variant.payload(&target) else { continue };
+            let (id, list) = (variant.id(), &payload.expectations().list);
+            assert!(!list.is_empty(), "{id} checks nothing");
+            for expectation in list {
+                assert_eq!(expectation.source.file, variant.case.source.file, "{id} at {}", expectation.source);
+            }
+        }
+    }
+}
+
+#[test]
+fn no_id_is_there_twice() {
+    for target in ["all-events", "zen5", "power10"].map(target) {
+        let mut ids = HashSet::new();
+        variants(&target, Tier::Default).for_each(|it| assert!(ids.insert(it.id()), "{} is there twice", it.id()));
+    }
+    let mut ids = HashSet::new();
+    bugs::all().for_each(|bug| assert!(ids.insert(bug.id), "{} is there twice", bug.id));
+}
+
+/// These spell out the 13 events of the first release, however many there are now.
+#[test]
+fn ids_with_an_event_mask_stay_as_they_were_released() {
+    let target = target("all-events");
+    let names = |case: &str, tier| -> Vec<_> {
+        variants(&target, tier).filter(|it| it.case.name == case).map(|it| it.name()).collect()
+    };
+    assert_eq!(names("hidden_event_still_counts", Tier::Quick), ["ebx1fff"]);
+    assert_eq!(names("every_event", Tier::Selftest).last().unwrap(), "v5_fw1_len14_ebx505");
+    for name in ["v1_fw0_len0_ebx1fff", "v6_fw1_len13_ebx0", "v6_fw1_len13_ebx1000"] {
+        assert!(names("every_event", Tier::Default).contains(&name.to_owned()), "{name} is gone");
+    }
+}
+
+#[test]
+fn only_the_masks_of_a_configuration_are_bitmaps() {
+    let bitmaps = ["fixed_mask", "unavailable_events", "extended_general_mask", "extended_fixed_mask"];
+    assert!(bitmaps.into_iter().all(is_bitmap));
+    assert!(!["umask2", "version", "emulated", "no_such_mask"].into_iter().any(is_bitmap));
+}

@@ -1,0 +1,202 @@
+//! Host steps: what a payload asks its VMM to do, as data. Their results land in the result page.
+
+use std::fmt;
+
+use pmucheck_profiles::{Encoding, Msr, Pmu};
+
+use super::layout::Start;
+use crate::{Shown, Slot};
+
+/// The argument of KVM_SET_PMU_EVENT_FILTER. The fields are raw, so that a case can get them wrong.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct EventFilter {
+    pub action: u32,
+    pub flags: u32,
+    pub fixed_counters: u32,
+    pub entries: Vec<u64>,
+}
+
+impl EventFilter {
+    pub const ALLOW: u32 = 0;
+    pub const DENY: u32 = 1;
+    pub const MASKED_EVENTS: u32 = 1;
+    pub const MOST_ENTRIES: usize = 300;
+
+    pub fn new(action: u32, events: impl IntoIterator<Item = Encoding>) -> Self {
+        Self { action, entries: events.into_iter().map(Encoding::bits).collect(), ..Self::default() }
+    }
+
+    pub fn masked(action: u32, entries: impl IntoIterator<Item = MaskedEntry>) -> Self {
+        let entries = entries.into_iter().map(MaskedEntry::bits).collect();
+        Self { action, flags: Self::MASKED_EVENTS, fixed_counters: 0, entries }
+    }
+
+    pub fn with_fixed_counters(self, fixed_counters: u32) -> Self {
+        Self { fixed_counters, ..self }
+    }
+}
+
+/// Matches an event selector that has this event and whose unit mask, under `umask_mask`, equals `umask_match`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MaskedEntry {
+    pub event: u16,
+    pub umask_mask: u8,
+    pub umask_match: u8,
+    pub exclude: bool,
+}
+
+impl MaskedEntry {
+    pub const EXCLUDE_BIT: u32 = 55;
+    pub const MASK_SHIFT: u32 = 56;
+
+    pub fn bits(self) -> u64 {
+        Encoding::new(self.event, self.umask_match).bits()
+            | u64::from(self.exclude) << Self::EXCLUDE_BIT
+            | u64::from(self.umask_mask) << Self::MASK_SHIFT
+    }
+}
+
+/// The accesses that KVM_X86_SET_MSR_FILTER turns into #GP. All others are allowed.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct MsrFilter {
+    pub denied_reads: Vec<Msr>,
+    pub denied_writes: Vec<Msr>,
+}
+
+/// The result of an ioctl, by Linux's numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Errno(pub u64);
+
+impl Errno {
+    pub const NONE: Self = Self(0);
+    pub const TOO_BIG: Self = Self(7);
+    pub const INVALID: Self = Self(22);
+    pub(super) const SHOWN: Shown =
+        Shown::Named(&[(Self::NONE.0, "success"), (Self::TOO_BIG.0, "E2BIG"), (Self::INVALID.0, "EINVAL")]);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PeerVm {
+    Same,
+    /// A VM of its own, which maps the same memory.
+    Other,
+}
+
+/// A further vCPU with the same CPUID. It runs only while the first waits for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Peer {
+    pub start: Start,
+    pub vm: PeerVm,
+}
+
+/// A step acts on the vCPU that asks for it, and on that vCPU's VM.
+#[derive(Clone, Debug)]
+pub enum Step {
+    /// Only an exit to user space.
+    Nothing,
+    GetMsr {
+        msr: Msr,
+        accepted: Slot,
+        value: Slot,
+    },
+    SetMsr {
+        msr: Msr,
+        value: u64,
+        accepted: Slot,
+    },
+    IsMsrListed {
+        msr: Msr,
+        listed: Slot,
+    },
+    SetCpuid {
+        pmu: Box<Pmu>,
+        accepted: Slot,
+    },
+    DisablePmu {
+        errno: Slot,
+    },
+    SetEventFilter {
+        filter: EventFilter,
+        errno: Slot,
+    },
+    /// Resumes the vCPU first, then sets the filter, then writes 1 to `done`.
+    SetEventFilterWhileRunning {
+        filter: EventFilter,
+        done: Slot,
+    },
+    SetMsrFilter(MsrFilter),
+    /// Moves the vCPU into a new VM, with the PMU registers that KVM lists and those in `unlisted`.
+    /// `refused` receives the address of a register that could be saved and not restored.
+    Migrate {
+        unlisted: Vec<Msr>,
+        refused: Slot,
+    },
+    MoveToOtherCpu,
+    /// Runs a peer until it yields.
+    Run(Peer),
+    /// Ends a peer's host thread.
+    End(Peer),
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Nothing => write!(f, "an exit to user space"),
+            Self::GetMsr { msr, .. } => write!(f, "KVM_GET_MSRS of {msr}"),
+            Self::SetMsr { msr, value, .. } => write!(f, "KVM_SET_MSRS of {msr} = {value:#x}"),
+            Self::IsMsrListed { msr, .. } => write!(f, "whether KVM_GET_MSR_INDEX_LIST has {msr}"),
+            Self::SetCpuid { .. } => write!(f, "KVM_SET_CPUID2"),
+            Self::DisablePmu { .. } => write!(f, "KVM_ENABLE_CAP of KVM_PMU_CAP_DISABLE"),
+            Self::SetEventFilter { filter, .. } | Self::SetEventFilterWhileRunning { filter, .. } => {
+                let EventFilter { action, flags, fixed_counters, entries } = filter;
+                write!(
+                    f,
+                    "KVM_SET_PMU_EVENT_FILTER with action {action}, flags {flags:#x}, fixed bitmap {fixed_counters:#x}"
+                )?;
+                write!(f, " and {} entries {:x?}", entries.len(), &entries[entries.len().saturating_sub(4)..])
+            }
+            Self::SetMsrFilter(_) => write!(f, "KVM_X86_SET_MSR_FILTER"),
+            Self::Migrate { .. } => write!(f, "save, and restore into a new VM"),
+            Self::MoveToOtherCpu => write!(f, "a move to another host CPU"),
+            Self::End(peer) => write!(f, "the end of the vCPU that starts at {:#x}", peer.start.rip),
+            Self::Run(peer) => write!(f, "a turn of the vCPU that starts at {:#x}", peer.start.rip),
+        }
+    }
+}
+
+/// The host's part in a payload.
+#[derive(Clone, Debug, Default)]
+pub struct Script {
+    /// Whether the VM is created with KVM_PMU_CAP_DISABLE.
+    pub disable_pmu: bool,
+    /// Carried out before the vCPU first runs.
+    pub early_steps: Vec<Step>,
+    /// Carried out when the guest calls for them by index.
+    pub steps: Vec<Step>,
+    pub peers: u8,
+}
+
+/// Which payloads may follow each other in one VM, each on a vCPU of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// Those that set nothing for the whole VM.
+    Plain,
+    /// Those that set only event filters, the first before they run, so that none sees what another left.
+    OwnFilter,
+}
+
+impl Script {
+    /// `None` if the payload needs a VM to itself.
+    pub fn sharing(&self) -> Option<Sharing> {
+        use Step::{DisablePmu, SetEventFilter, SetEventFilterWhileRunning, SetMsrFilter};
+        let has = |is_such: fn(&Step) -> bool| self.early_steps.iter().chain(&self.steps).any(is_such);
+        if self.disable_pmu || has(|step| matches!(step, DisablePmu { .. } | SetMsrFilter(_))) {
+            None
+        } else if matches!(self.early_steps.first(), Some(SetEventFilter { .. })) {
+            Some(Sharing::OwnFilter)
+        } else {
+            let filters = has(|step| matches!(step, SetEventFilter { .. } | SetEventFilterWhileRunning { .. }));
+            (!filters).then_some(Sharing::Plain)
+        }
+    }
+}
