@@ -5,7 +5,7 @@ use quote::quote;
 use syn::punctuated::Punctuated;
 use syn::{Error, Expr, ExprLit, FnArg, ItemFn, Lit, Meta, Token, parse_macro_input};
 
-/// Registers a function as a case. Its name is the case's, its doc comment is the claim, and its module gives the group.
+/// Registers a function as a case. Its doc comment is the claim, and its module gives the group.
 ///
 /// Each option, `key` or `key = value`, calls that method of the architecture's `Definition`, which must be in scope.
 #[proc_macro_attribute]

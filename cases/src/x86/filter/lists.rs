@@ -72,15 +72,11 @@ fn deny_list(pmu: &Pmu, g: &mut Guest) {
 fn applies_to_every_counter(pmu: &Pmu, g: &mut Guest) {
     install(g, denying(pmu, [Event::Branches]));
     Meter::each(pmu, g, Counting::everywhere(pmu, Event::Branches), |g, meter, Counting { counter, select, .. }| {
-        let read_select = |g: &mut Guest| {
-            drop(g.rdmsr(pmu.select_msr(counter.index())).expect_eq(select.into(), basis::EVENT_FILTER))
-        };
-        meter.window(g, |g| {
+        let counts = meter.window(g, |g| {
             workload::spin(g, 100);
-            read_select(g);
-        })[0]
-            .value
-            .expect_eq(0, basis::EVENT_FILTER);
+            g.rdmsr(pmu.select_msr(counter.index())).expect_eq(select.into(), basis::EVENT_FILTER);
+        });
+        counts[0].value.expect_eq(0, basis::EVENT_FILTER);
     });
 }
 

@@ -6,10 +6,9 @@ use crate::x86::support::*;
 
 /// Fills the registers, and returns each with its value and whether it is in this half of them.
 fn half_of_registers(pmu: &Pmu, g: &mut Guest, half: usize) -> Vec<(Msr, u64, bool)> {
-    let registers = state_registers(pmu);
     g.host().set_msr_filter(MsrFilter::default());
-    write_state(g, &registers);
-    registers.into_iter().enumerate().map(|(index, (register, value))| (register, value, index % 2 == half)).collect()
+    let registers = write_state(pmu, g).into_iter().enumerate();
+    registers.map(|(index, (register, value))| (register, value, index % 2 == half)).collect()
 }
 
 fn denied(registers: &[(Msr, u64, bool)]) -> Vec<Msr> {

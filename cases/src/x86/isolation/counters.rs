@@ -48,9 +48,7 @@ fn counts_hold_across_exits(pmu: &Pmu, g: &mut Guest) {
 #[case(needs = [needs::EXACT])]
 fn counts_hold_across_halts(pmu: &Pmu, g: &mut Guest) {
     const LONGER_THAN_HALT_POLLING: u32 = 300_000;
-    let in_ring3 = Counting::alternating(pmu)
-        .filter(Counting::is_exact)
-        .map(|counting| counting.with(|select| select.with_os(false)));
+    let in_ring3 = Counting::alternating(pmu).filter(Counting::is_exact).map(|counting| counting.in_rings(false, true));
     let Some(round) = rounds(g, in_ring3).into_iter().next() else { return };
     let mut meter = Meter::program(pmu, g, round);
     let empty = meter.window(g, |g| (0..3).for_each(|_| g.in_ring3(|_| ())));

@@ -69,7 +69,7 @@ fn rings_of_inner_guest(pmu: &Pmu, g: &mut Guest) {
     let mut l1 = L1::start(g);
     for user in [true, false] {
         g.context(if user { "counting ring 3" } else { "counting ring 0" });
-        let in_ring = |counting: Counting| counting.with(|select| select.with_user(user).with_os(!user));
+        let in_ring = |counting: Counting| counting.in_rings(!user, user);
         Meter::each_round(pmu, g, exact_countings(pmu).map(in_ring), |g, meter| {
             l1.configure(g, Controls::default());
             start_once_in_l2(g, &l1, meter);

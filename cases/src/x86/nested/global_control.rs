@@ -101,7 +101,7 @@ fn global_ctrl_loads_switch_counters(pmu: &Pmu, g: &mut Guest) {
     let mut l1 = L1::start(g);
     l1.configure(g, loading(true, true));
     Meter::each_round(pmu, g, exact_countings(pmu), |g, meter| {
-        let on = Global::of(meter.countings.iter().map(|counting| counting.counter)).into_bits();
+        let on = meter.global_bits().into_bits();
         let both_levels = |g: &mut Guest| {
             let tally = l1.run(g, |g| workload::spin_maybe_emulated(g, 40));
             workload::spin_maybe_emulated(g, 25);

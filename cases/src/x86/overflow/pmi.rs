@@ -162,7 +162,7 @@ fn interrupt_leaves_count_alone(pmu: &Pmu, g: &mut Guest) {
 fn rearming_from_handler(pmu: &Pmu, g: &mut Guest) {
     const PERIOD: u32 = 2_000;
     const PERIODS: u32 = 3;
-    let in_ring3 = |counting: Counting| counting.interrupting().with(|select| select.with_os(false));
+    let in_ring3 = |counting: Counting| counting.interrupting().in_rings(false, true);
     let countings = Counting::exact_of_each_kind(pmu);
     Meter::each(pmu, g, countings.map(in_ring3), |g, meter, Counting { counter, event, .. }| {
         let pass = g.out_of_line(|g| g.tally_of(|g| workload::spin(g, 2)) - g.tally_of(|g| workload::spin(g, 1))).1;
@@ -189,7 +189,7 @@ fn rearming_from_handler(pmu: &Pmu, g: &mut Guest) {
 fn simultaneous(pmu: &Pmu, g: &mut Guest) {
     let countings = interrupting_sources(pmu, g);
     Meter::each_round(pmu, g, countings, |g, meter| {
-        let counters = Global::of(meter.countings.iter().map(|counting| counting.counter));
+        let counters = meter.global_bits();
         // AMD does not mask LVTPC, so each counter may get a PMI of its own.
         let most = if pmu.is_intel() { 1 } else { meter.countings.len() as u64 };
         g.accept_overflow_interrupts(Delivery::Vector);

@@ -86,12 +86,8 @@ impl<'a> Sampler<'a> {
             g.wrmsr(pmu.counter_msr(counter), start_for(counter, first));
         }
         g.wrmsr(msr::DS_AREA, sampler.area);
-        g.wrmsr(msr::PEBS_ENABLE, sampler.counters());
+        g.wrmsr(msr::PEBS_ENABLE, sampler.meter.global_bits());
         sampler
-    }
-
-    fn counters(&self) -> Global {
-        Global::of(self.meter.countings.iter().map(|counting| counting.counter))
     }
 
     /// The guest writes the fields itself, so that the page is mapped when the first record is due.
@@ -129,7 +125,7 @@ impl<'a> Sampler<'a> {
     pub fn release(self, g: &mut Guest) {
         g.wrmsr(msr::PEBS_ENABLE, 0u64);
         self.meter.release(g);
-        g.wrmsr(msr::GLOBAL_OVF_CTRL, self.counters().with_ds_buffer_overflow(true));
+        g.wrmsr(msr::GLOBAL_OVF_CTRL, self.meter.global_bits().with_ds_buffer_overflow(true));
         g.wrmsr(msr::DS_AREA, 0u64);
     }
 }

@@ -64,8 +64,8 @@ fn period_outlasts_an_exit(pmu: &Pmu, g: &mut Guest) {
     }
 }
 
-/// The PEBS record that reaches the threshold raises one PMI and sets the buffer's status bit, which software can clear.
-/// Earlier records raise none, and every record clears its counter's status bit.
+/// The PEBS record that reaches the threshold raises one PMI and sets the buffer's status bit, which software can
+/// clear. Earlier records raise none, and every record clears its counter's status bit.
 #[case(needs = NEEDS)]
 fn threshold_interrupt(pmu: &Pmu, g: &mut Guest) {
     let sampler = Sampler::program(pmu, g, &[Source::branches(pmu, 0)], Buffer { threshold: 3, ..Buffer::ROOMY });
@@ -123,7 +123,7 @@ fn only_in_counted_rings(pmu: &Pmu, g: &mut Guest) {
     for (user, records) in [(false, 1), (true, 2)] {
         g.context(if user { "sampling ring 3" } else { "sampling ring 0" });
         let mut source = Source::branches(pmu, 0);
-        source.counting = source.counting.with(|select| select.with_os(!user).with_user(user));
+        source.counting = source.counting.in_rings(!user, user);
         let sampler = Sampler::program(pmu, g, &[source], Buffer::ROOMY);
         sampler.meter.run(g, |g| {
             workload::spin(g, enough_for(1));

@@ -34,7 +34,7 @@ fn high_counter_mask_bits(pmu: &Pmu, g: &mut Guest) {
 /// A fixed counter whose field has only the interrupt bit is enabled in no ring.
 #[case(needs = [needs::FIXED])]
 fn interrupt_bit_starts_no_fixed_counter(pmu: &Pmu, g: &mut Guest) {
-    let ringless = |counting: Counting| counting.interrupting().with(|select| select.with_os(false).with_user(false));
+    let ringless = |counting: Counting| counting.interrupting().in_rings(false, false);
     Meter::each(pmu, g, Counting::fixed(pmu).map(ringless), |g, meter, _| {
         meter.window(g, workload::everything)[0].value.expect_eq(0, basis::GLOBAL_REGISTERS);
     });

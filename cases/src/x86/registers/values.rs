@@ -5,9 +5,8 @@ use crate::x86::support::*;
 /// Every register keeps its own value while all the others are written.
 #[case(sweep = sweep::shapes, also_emulated)]
 fn registers_are_distinct(pmu: &Pmu, g: &mut Guest) {
-    let registers = state_registers(pmu);
     g.maybe_emulated(|g| {
-        write_state(g, &registers);
+        let registers = write_state(pmu, g);
         expect_state(g, &registers, basis::ENUMERATION);
     });
 }

@@ -34,7 +34,7 @@ fn change_takes_effect(pmu: &Pmu, g: &mut Guest) {
     let counters = Counting::everywhere(pmu, Event::Instructions).enumerate();
     for (_, counting) in counters.filter(|(position, counting)| *position == 0 || counting.counter.is_fixed()) {
         for (os, user) in [(true, false), (false, true), (true, true), (true, false)] {
-            for round in rounds(g, [in_rings(counting, os, user)]) {
+            for round in rounds(g, [counting.in_rings(os, user)]) {
                 // Not released in between, so that the hypervisor can be tempted to reuse what it set up.
                 let mut meter = Meter::program(pmu, g, round);
                 expect_rings(g, &mut meter, os, user);
@@ -50,8 +50,7 @@ fn inexact_events_follow_rings(pmu: &Pmu, g: &mut Guest) {
         Basis::Heuristic("a long loop has at least four times the events of the way into ring 3 and out");
     let cycles = pmu.events().contains(Event::CoreCycles).then(|| Counting::first(pmu, Event::CoreCycles));
     let countings = cycles.into_iter().chain(Counting::fixed(pmu).filter(|counting| !counting.is_exact()));
-    let in_each_ring =
-        countings.flat_map(|counting| [in_rings(counting, true, false), in_rings(counting, false, true)]);
+    let in_each_ring = countings.flat_map(|counting| [counting.in_rings(true, false), counting.in_rings(false, true)]);
     Meter::each(pmu, g, in_each_ring, |g, meter, counting| {
         let long_loop = |g: &mut Guest| workload::decisions(g, 4_000, true);
         let in_ring0 = meter.window(g, long_loop).remove(0).value;
@@ -66,13 +65,9 @@ fn inexact_events_follow_rings(pmu: &Pmu, g: &mut Guest) {
     });
 }
 
-fn in_rings(counting: Counting, os: bool, user: bool) -> Counting {
-    counting.with(|select| select.with_os(os).with_user(user))
-}
-
 fn on_exact_counters(pmu: &Pmu, g: &mut Guest, os: bool, user: bool) {
     for event in [Event::Instructions, Event::Branches] {
-        let countings = Counting::everywhere(pmu, event).map(|counting| in_rings(counting, os, user));
+        let countings = Counting::everywhere(pmu, event).map(|counting| counting.in_rings(os, user));
         Meter::each_round(pmu, g, countings, |g, meter| {
             expect_rings(g, meter, os, user);
         });

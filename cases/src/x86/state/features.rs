@@ -41,8 +41,7 @@ fn unsupported_capabilities_are_refused(_: &Pmu, g: &mut Guest) {
 #[case(needs = [needs::PDCM])]
 fn capabilities_are_fixed_after_run(pmu: &Pmu, g: &mut Guest) {
     let current = pmu.capabilities.unwrap_or_default().into_bits();
-    let registers = state_registers(pmu);
-    write_state(g, &registers);
+    let registers = write_state(pmu, g);
     g.host().set_msr(msr::PERF_CAPABILITIES, current).expect_accepted(basis::FEATURES_FROM_HOST);
     expect_state(g, &registers, basis::FEATURES_FROM_HOST);
     for other in (0..64).map(|bit| current ^ 1 << bit).chain([0]).filter(|&other| other != current) {
@@ -84,8 +83,7 @@ fn cpuid_change_resets_pmu(pmu: &Pmu, g: &mut Guest) {
 /// Once the vCPU has run, another CPUID is refused. The same one is accepted, and the PMU keeps its state.
 #[case(needs = [TWO_COUNTERS, needs::GLOBAL])]
 fn cpuid_is_fixed_after_run(pmu: &Pmu, g: &mut Guest) {
-    let registers = state_registers(pmu);
-    write_state(g, &registers);
+    let registers = write_state(pmu, g);
     g.host().set_cpuid(&with_one_counter(pmu)).expect_refused(basis::FEATURES_FROM_HOST);
     g.host().set_cpuid(pmu).expect_accepted(basis::FEATURES_FROM_HOST);
     expect_state(g, &registers, basis::FEATURES_FROM_HOST);

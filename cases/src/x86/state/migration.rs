@@ -5,8 +5,7 @@ use crate::x86::support::*;
 /// With a distinct value in every register, each reads the same in the new VM.
 #[case(sweep = sweep::generations)]
 fn registers_survive_migration(pmu: &Pmu, g: &mut Guest) {
-    let registers = state_registers(pmu);
-    write_state(g, &registers);
+    let registers = write_state(pmu, g);
     let misc_enable = pmu.is_intel().then(|| g.rdmsr(msr::MISC_ENABLE));
     migrate(g);
     g.context("in the new VM");
@@ -23,8 +22,9 @@ fn registers_survive_migration(pmu: &Pmu, g: &mut Guest) {
 
 /// Counters that are running when they are saved go on in the new VM, and lose or gain nothing.
 #[case(needs = [needs::EXACT], sweep = sweep::generations)]
+#[expect(clippy::redundant_closure, reason = "the closure is the caller that a miss names")]
 fn counts_continue_after_migration(pmu: &Pmu, g: &mut Guest) {
-    expect_all_count_across(pmu, g, [100, 200], basis::SAVE_AND_RESTORE, migrate);
+    expect_all_count_across(pmu, g, [100, 200], basis::SAVE_AND_RESTORE, |g| migrate(g));
 }
 
 /// Status bits, and a PMI that the guest has not yet taken, arrive in the new VM once.
@@ -42,7 +42,7 @@ fn pending_overflow_survives_migration(pmu: &Pmu, g: &mut Guest) {
     wait_for_skid(g);
     g.interrupts(Delivery::Vector).expect_eq(1, basis::SAVE_AND_RESTORE);
     if pmu.has_global_registers() {
-        let counters = Global::of(meter.countings.iter().map(|counting| counting.counter));
+        let counters = meter.global_bits();
         take_status(pmu, g).expect_eq(counters.into(), basis::SAVE_AND_RESTORE);
         take_status(pmu, g).named("the status once it was cleared").expect_eq(0, basis::SAVE_AND_RESTORE);
     }

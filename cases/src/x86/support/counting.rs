@@ -55,6 +55,10 @@ impl Counting {
         Self { select: change(self.select), ..self }
     }
 
+    pub fn in_rings(self, os: bool, user: bool) -> Self {
+        self.with(|select| select.with_os(os).with_user(user))
+    }
+
     pub fn interrupting(self) -> Self {
         self.with(|select| select.with_interrupt(true))
     }

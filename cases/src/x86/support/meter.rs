@@ -102,6 +102,11 @@ impl<'a> Meter<'a> {
         }
     }
 
+    /// The counters' bits in the global registers.
+    pub fn global_bits(&self) -> Global {
+        Global::of(self.countings.iter().map(|counting| counting.counter))
+    }
+
     fn is_switched_by_select(&self, counting: &Counting) -> bool {
         self.by_selects && !counting.counter.is_fixed()
     }

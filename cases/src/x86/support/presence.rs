@@ -71,9 +71,12 @@ pub fn state_registers(pmu: &Pmu) -> Vec<(Msr, u64)> {
     registers
 }
 
-/// Writes what [`state_registers`] gave. Backwards, so that the fixed counters are disabled globally before their controls are set.
-pub fn write_state(g: &mut Guest, registers: &[(Msr, u64)]) {
+/// Writes the [`state_registers`], and returns them.
+pub fn write_state(pmu: &Pmu, g: &mut Guest) -> Vec<(Msr, u64)> {
+    let registers = state_registers(pmu);
+    // Backwards, so that the fixed counters are disabled globally before their controls are set.
     registers.iter().rev().for_each(|&(register, value)| g.wrmsr(register, value));
+    registers
 }
 
 /// Fits every counter, through every alias.
