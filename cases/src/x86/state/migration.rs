@@ -22,8 +22,8 @@ fn registers_survive_migration(pmu: &Pmu, g: &mut Guest) {
 
 /// Counters that are running when they are saved go on in the new VM, and lose or gain nothing.
 #[case(needs = [needs::EXACT], sweep = sweep::generations)]
-#[expect(clippy::redundant_closure, reason = "the closure is the caller that a miss names")]
 fn counts_continue_after_migration(pmu: &Pmu, g: &mut Guest) {
+    // `migrate` passed by name would have no caller in this file for a miss to name.
     expect_all_count_across(pmu, g, [100, 200], basis::SAVE_AND_RESTORE, |g| migrate(g));
 }
 
