@@ -40,7 +40,7 @@ impl Place {
         report.rerun = format!("cargo run -- run --backend {} --profile {}", report.backend, self.profile);
         let section = self.baseline.as_ref().map(|baseline| baseline.section(&Setup::of(&report))).transpose()?;
         let verdict = Verdict::new(&report, false, section);
-        Ok((verdict.exit(), String::from_utf8(Format::Pretty.render(&[verdict], false)?)?))
+        Ok((verdict.exit(), String::from_utf8(Format::Pretty.render(&[verdict])?)?))
     }
 
     /// Nextest shows a skip at run time as a pass, so what cannot run is marked while listing.

@@ -81,7 +81,7 @@ impl Delivery {
         let document = if to_stdout && format == Format::Pretty {
             pretty::render(&verdicts, layout_on(&io::stdout(), detail(Detail::Summary))).into()
         } else {
-            format.render(&verdicts, false)?
+            format.render(&verdicts)?
         };
         let written = output::write(path, document);
         if !to_stdout || written.is_err() {

@@ -39,9 +39,9 @@ impl Format {
     }
 
     /// The whole report, as it goes into a file.
-    pub fn render(self, verdicts: &[Verdict], colour: bool) -> Result<Vec<u8>> {
+    pub fn render(self, verdicts: &[Verdict]) -> Result<Vec<u8>> {
         Ok(match self {
-            Self::Pretty => pretty::render(verdicts, Layout { colour, ..Layout::DOCUMENT }).into(),
+            Self::Pretty => pretty::render(verdicts, Layout::DOCUMENT).into(),
             Self::Html => html::render(verdicts).into(),
             Self::Ktap => ktap::render(verdicts).into(),
             Self::Json => json::render(verdicts)?,

@@ -2,14 +2,14 @@
 
 use std::fs;
 use std::io::Write;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use pmucheck::load::parse;
 use pmucheck::result::*;
 use rstest::rstest;
 use serde_json::Value;
-use tempfile::TempDir;
 
+use crate::folder::Folder;
 use crate::formats::assert_has;
 use crate::sample::*;
 use crate::verdicts::{ended, known};
@@ -17,32 +17,16 @@ use crate::verdicts::{ended, known};
 const STORED_REPORT: &str = include_str!("schema-1/report.json");
 const STORED_BASELINE: &str = include_str!("schema-1/baseline.toml");
 
-struct Folder(TempDir);
-
-struct Ended {
-    code: i32,
-    out: String,
-    err: String,
-}
-
 impl Folder {
     /// Holds `good.json`, `bad.json`, and the shards `1.json` to `3.json` of the latter.
-    fn new() -> Self {
-        let folder = Self(TempDir::new().unwrap());
+    fn of_runs() -> Self {
+        let folder = Self::new();
         let [good, bad] =
             [0, 2].map(|failing| run(matrix("a.b", 4, &miss("gp0", None), |version, _, _| version == failing)));
         folder.store("good.json", &good);
         folder.store("bad.json", &bad);
         (1..=3).for_each(|index| folder.store(&format!("{index}.json"), &shard(&bad, index, 3)));
         folder
-    }
-
-    fn write(&self, name: &str, content: impl AsRef<[u8]>) {
-        fs::write(self.0.path().join(name), content).unwrap();
-    }
-
-    fn read(&self, name: &str) -> String {
-        fs::read_to_string(self.0.path().join(name)).unwrap()
     }
 
     fn store(&self, name: &str, report: &Report) {
@@ -55,25 +39,6 @@ impl Folder {
         self.store(name, &report);
     }
 
-    fn command(&self, script: &str) -> Command {
-        let mut command = Command::new("sh");
-        command.arg("-c").arg(script.replace("pmucheck", "\"$0\"")).arg(env!("CARGO_BIN_EXE_pmucheck"));
-        command.current_dir(self.0.path()).env_remove("CLICOLOR_FORCE").env_remove("COLUMNS");
-        command
-    }
-
-    fn sh(&self, script: &str) -> Ended {
-        let output = self.command(script).output().unwrap();
-        let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        Ended { code: output.status.code().unwrap(), out, err }
-    }
-
-    #[track_caller]
-    fn expect(&self, script: &str, code: i32) -> Ended {
-        let ended = self.sh(script);
-        assert_eq!(ended.code, code, "{script}\n{}{}", ended.out, ended.err);
-        ended
-    }
 }
 
 /// Whether `whole` has all that `part` has. Later releases may add keys, and word the verdict differently.
@@ -90,7 +55,7 @@ fn holds(whole: &Value, part: &Value) -> bool {
 /// These two files are never regenerated: users hold files like them.
 #[test]
 fn files_of_schema_1_open_whole() {
-    let folder = Folder::new();
+    let folder = Folder::of_runs();
     folder.write("report.json", STORED_REPORT);
     folder.write("baseline.toml", STORED_BASELINE);
     let written = folder.expect("pmucheck report report.json --format json", 1).out;
@@ -102,7 +67,7 @@ fn files_of_schema_1_open_whole() {
 
 #[test]
 fn a_summary_counts_what_only_verbose_and_files_spell_out() {
-    let folder = Folder::new();
+    let folder = Folder::of_runs();
     let events = (0..13).map(|event| pass(&format!("events.event{event}.native")));
     let skips =
         (0..20).map(|index| ended(&format!("a.b.v{index}"), Status::Skip, &format!("needs part {}", index / 2)));
@@ -124,7 +89,7 @@ fn a_summary_counts_what_only_verbose_and_files_spell_out() {
 
 #[test]
 fn a_summary_names_every_finding_and_every_skip_that_is_a_regression() {
-    let (folder, ids) = (Folder::new(), Vec::from_iter((0..100).map(|case| format!("a.case{case}.native"))));
+    let (folder, ids) = (Folder::of_runs(), Vec::from_iter((0..100).map(|case| format!("a.case{case}.native"))));
     folder.store("good.json", &run(ids.iter().map(|id| pass(id))));
     folder.store("bad.json", &run(ids.iter().map(|id| ended(id, Status::Skip, &format!("no {id}!")))));
     let ended = folder.expect("pmucheck baseline good.json | pmucheck report bad.json --baseline - -o /dev/null", 1);
@@ -133,7 +98,7 @@ fn a_summary_names_every_finding_and_every_skip_that_is_a_regression() {
 
 #[test]
 fn prose_fits_the_window_and_a_command_stays_whole() {
-    let (folder, rerun) = (Folder::new(), "pmucheck run --backend model --profile clearwater-forest");
+    let (folder, rerun) = (Folder::of_runs(), "pmucheck run --backend model --profile clearwater-forest");
     folder.alter("bad.json", |report| (report.rerun, report.backend) = (rerun.into(), BackendKind::Model));
     let text = folder.expect("COLUMNS=50 pmucheck report bad.json", 1).out;
     let long: Vec<_> = text.lines().filter(|line| line.len() > 50).collect();
@@ -142,7 +107,7 @@ fn prose_fits_the_window_and_a_command_stays_whole() {
 
 #[test]
 fn files_saved_on_windows_read_the_same() {
-    let folder = Folder::new();
+    let folder = Folder::of_runs();
     let with_bom = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
     folder.write("report.json", Vec::from_iter(with_bom(STORED_REPORT).encode_utf16().flat_map(u16::to_le_bytes)));
     folder.write("baseline.toml", with_bom(STORED_BASELINE));
@@ -151,7 +116,7 @@ fn files_saved_on_windows_read_the_same() {
 
 #[test]
 fn shards_merge_into_the_whole_run_in_any_order() {
-    let folder = Folder::new();
+    let folder = Folder::of_runs();
     folder.alter("2.json", |shard| drop(shard.host.facts.insert("microcode".into(), "0x2".into())));
     let merged = parse(&folder.expect("pmucheck report 3.json 1.json 2.json --format json", 1).out).unwrap().remove(0);
     let mut whole = parse(&folder.read("bad.json")).unwrap().remove(0).results;
@@ -174,7 +139,7 @@ fn shards_that_do_not_make_a_run_are_refused(
     #[case] alter: fn(&mut Report),
     #[case] message: &str,
 ) {
-    let folder = Folder::new();
+    let folder = Folder::of_runs();
     folder.alter("2.json", alter);
     for command in ["report", "baseline"] {
         assert_has(&folder.expect(&format!("pmucheck {command} {files}"), 64).err, &[message]);
@@ -183,7 +148,7 @@ fn shards_that_do_not_make_a_run_are_refused(
 
 #[test]
 fn an_interrupted_shard_spoils_the_merged_run() {
-    let folder = Folder::new();
+    let folder = Folder::of_runs();
     folder.expect("pmucheck baseline ?.json --output base.toml", 0);
     folder.alter("3.json", |shard| shard.interrupted = true);
     folder.expect("pmucheck report ?.json --baseline base.toml", 70);
@@ -191,7 +156,7 @@ fn an_interrupted_shard_spoils_the_merged_run() {
 
 #[test]
 fn a_baseline_gates_and_keeps_its_other_sections() {
-    let folder = Folder::new();
+    let folder = Folder::of_runs();
     folder.expect("pmucheck baseline good.json > base.toml && cp bad.json amd.json", 0);
     folder.alter("amd.json", |report| report.host.cpu = "amd-19-11".into());
     assert_has(&folder.expect("pmucheck report amd.json --baseline base.toml", 64).err, &["no section", "amd-19-11"]);
@@ -203,7 +168,7 @@ fn a_baseline_gates_and_keeps_its_other_sections() {
 
 #[test]
 fn diff_names_what_changed_in_the_host_and_in_the_cases() {
-    let folder = Folder::new();
+    let folder = Folder::of_runs();
     let msrs = |from: u32| Vec::from_iter((from..from + 20).map(|index| format!("{index:#x}"))).join(" ");
     folder.alter("good.json", |old| old.host.facts.extend([("msrs".into(), msrs(0xc1))]));
     folder.alter("bad.json", |new| {
@@ -231,7 +196,7 @@ fn diff_names_what_changed_in_the_host_and_in_the_cases() {
 #[case::huge_report("pmucheck report huge", "limit of 512 MiB")]
 #[case::huge_baseline("pmucheck report good.json --baseline huge", "limit of 16 MiB")]
 fn bad_input_is_named_and_nothing_is_lost(#[case] script: &str, #[case] message: &str) {
-    let folder = Folder::new();
+    let folder = Folder::of_runs();
     fs::File::create(folder.0.path().join("huge")).unwrap().set_len(513 << 20).unwrap();
     let before = folder.read("bad.json");
     assert_has(&folder.expect(script, 64).err, &[message]);
@@ -240,7 +205,7 @@ fn bad_input_is_named_and_nothing_is_lost(#[case] script: &str, #[case] message:
 
 #[test]
 fn output_follows_links_and_keeps_permissions() {
-    let folder = Folder::new();
+    let folder = Folder::of_runs();
     let script = "echo old > real; chmod 640 real; ln -s real link.xml; pmucheck report good.json -o link.xml && ls -l real link.xml";
     let ended = folder.expect(script, 0);
     assert_has(&ended.out, &["-rw-r-----", "link.xml -> real"]);
@@ -250,7 +215,7 @@ fn output_follows_links_and_keeps_permissions() {
 
 #[test]
 fn a_failed_write_keeps_the_earlier_file() {
-    let folder = Folder::new();
+    let folder = Folder::of_runs();
     folder.write("out.html", "earlier");
     let files = || fs::read_dir(folder.0.path()).unwrap().count();
     let before = files();
@@ -262,7 +227,7 @@ fn a_failed_write_keeps_the_earlier_file() {
 #[cfg(target_os = "linux")]
 #[test]
 fn devices_and_descriptors_are_written_in_place() {
-    let folder = Folder::new();
+    let folder = Folder::of_runs();
     folder.expect("pmucheck report good.json --output /dev/null", 0);
     folder.expect("echo earlier > log; pmucheck report good.json -o /dev/stdout >> log; pmucheck report good.json -o /dev/fd/3 3>> log", 0);
     assert!(folder.read("log").starts_with("earlier\n") && folder.read("log").matches("PASS").count() == 2);
@@ -273,7 +238,7 @@ fn devices_and_descriptors_are_written_in_place() {
 
 #[test]
 fn a_closed_pipe_changes_no_verdict() {
-    let folder = Folder::new();
+    let folder = Folder::of_runs();
     for (file, code) in [("good.json", 0), ("bad.json", 1)] {
         let (_, closed) = std::io::pipe().unwrap();
         let output =
@@ -284,7 +249,7 @@ fn a_closed_pipe_changes_no_verdict() {
 
 #[rstest]
 fn a_signal_leaves_a_partial_report_that_passes_no_gate(#[values("INT", "TERM")] signal: &str) {
-    let folder = Folder::new();
+    let folder = Folder::of_runs();
     let run = "pmucheck run rdpmc.reads_each_counter --backend model --tier quick --output run.json";
     folder.expect(&format!("{run} && pmucheck baseline run.json --output base.toml"), 0);
     let mut command = folder.command(&format!("exec {run} --baseline -"));

@@ -10,7 +10,7 @@ use crate::sample::*;
 use crate::verdicts::{baseline_of, ended, gate, known};
 
 fn text(format: Format, verdict: Verdict) -> String {
-    String::from_utf8(format.render(&[verdict], false).unwrap()).unwrap()
+    String::from_utf8(format.render(&[verdict]).unwrap()).unwrap()
 }
 
 fn render(format: Format, report: &Report) -> String {
@@ -165,7 +165,7 @@ fn junit_counts_agree_with_its_elements() {
 fn html_has_its_grids_and_needs_no_other_file() {
     let runs = [one_of_each(), run([pass("events.branches.native")])];
     let verdicts: Vec<_> = runs.iter().map(|report| Verdict::new(report, false, None)).collect();
-    let html = String::from_utf8(Format::Html.render(&verdicts, false).unwrap()).unwrap();
+    let html = String::from_utf8(Format::Html.render(&verdicts).unwrap()).unwrap();
     assert_has(&html, &["<th>gp0</th><th>gp2</th><th>gp10</th>", "<td>5</td><td class=known>2</td>", "Hosts by case"]);
     assert_has(&html, &["events.branches</th><td class=fail title='1 passed, 1 failed'>fail</td><td class=pass"]);
     assert!(!["src=", "http", "url(", "<link"].iter().any(|reference| html.contains(reference)));

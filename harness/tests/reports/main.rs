@@ -2,6 +2,8 @@
 
 mod baselines;
 mod commands;
+#[path = "../folder/mod.rs"]
+mod folder;
 mod formats;
 mod sample;
 mod verdicts;

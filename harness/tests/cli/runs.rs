@@ -1,18 +1,16 @@
 //! `run`, `list`, `explain` and `doctor`, as a user calls them.
 
-use std::process::Command;
 
 use rstest::rstest;
+use crate::folder::{Ended, Folder};
 use serde_json::Value;
 
-fn pmucheck(arguments: &str) -> (i32, String) {
-    let output = Command::new(env!("CARGO_BIN_EXE_pmucheck")).args(arguments.split_whitespace()).output().unwrap();
-    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+fn printed(arguments: &str) -> String {
+    Folder::new().sh(&format!("pmucheck {arguments}")).out
 }
 
 fn results(arguments: &str) -> Vec<Value> {
-    let (_, text) = pmucheck(&format!("run --backend model --format json {arguments}"));
-    let report: Value = serde_json::Deserializer::from_str(&text).into_iter().next().unwrap().unwrap();
+    let report: Value = serde_json::from_str(&printed(&format!("run --backend model --format json {arguments}"))).unwrap();
     report["results"].as_array().unwrap().clone()
 }
 
@@ -45,19 +43,18 @@ fn results(arguments: &str) -> Vec<Value> {
 #[case("explain events", 64, "is a group")]
 #[case("completions bash", 0, "--baseline")]
 fn exit_code_and_words(#[case] arguments: &str, #[case] code: i32, #[case] words: &str) {
-    let (seen, text) = pmucheck(arguments);
-    assert!(seen == code && text.contains(words), "exit {seen}:\n{text}");
+    Folder::new().expect_words(&format!("pmucheck {arguments}"), code, words);
 }
 
 #[test]
 fn doctor_agrees_with_its_exit_code() {
-    let (code, text) = pmucheck("doctor");
+    let Ended { code, out: text, .. } = Folder::new().sh("pmucheck doctor");
     assert_eq!(code, if text.contains("has a usable virtual PMU") { 0 } else { 4 }, "{text}");
 }
 
 #[test]
 fn the_selftest_tier_has_upstreams_matrix() {
-    let (_, text) = pmucheck("list --tier selftest");
+    let text = printed("list --tier selftest");
     let count = |case| text.lines().filter(|id| id.starts_with(case)).count();
     let counts =
         ["enumeration.every_event.", "enumeration.general_counters.", "enumeration.fixed_counters."].map(count);
@@ -66,7 +63,7 @@ fn the_selftest_tier_has_upstreams_matrix() {
 
 #[test]
 fn ids_are_unique_and_plain_and_each_tier_holds_the_one_below() {
-    let ids = |tier| pmucheck(&format!("list --tier {tier}")).1.lines().map(str::to_owned).collect::<Vec<_>>();
+    let ids = |tier| printed(&format!("list --tier {tier}")).lines().map(str::to_owned).collect::<Vec<_>>();
     let (default, exhaustive) = (ids("default"), ids("exhaustive"));
     let all: std::collections::HashSet<_> = exhaustive.iter().collect();
     assert_eq!(all.len(), exhaustive.len());
@@ -91,10 +88,8 @@ fn a_variant_gives_the_same_result_alone_in_a_batch_and_in_a_shard() {
 
 #[test]
 fn a_list_fits_the_window() {
-    for arguments in [&["list"][..], &["list", "--faults"]] {
-        let output =
-            Command::new(env!("CARGO_BIN_EXE_pmucheck")).args(arguments).env("COLUMNS", "80").output().unwrap();
-        let text = String::from_utf8(output.stdout).unwrap();
+    for arguments in ["list", "list --faults"] {
+ let text = Folder::new().sh(&format!("COLUMNS=80 pmucheck {arguments}")).out;
         assert!(text.lines().count() > 200 && text.lines().all(|line| line.chars().count() <= 80), "{text}");
     }
 }
@@ -109,5 +104,5 @@ fn a_miss_and_its_explanation_name_the_line_of_the_expectation() {
     let (file, line) = source.split_once(':').unwrap();
     let text = std::fs::read_to_string(format!("{}/../{file}", env!("CARGO_MANIFEST_DIR"))).unwrap();
     assert!(text.lines().nth(line.parse::<usize>().unwrap() - 1).unwrap().contains("expect"), "{source}");
-    assert!(file.starts_with("cases/src/x86/registers/") && pmucheck(&format!("explain {id}")).1.contains(&source));
+    assert!(file.starts_with("cases/src/x86/registers/") && printed(&format!("explain {id}")).contains(&source));
 }

@@ -1,11 +1,10 @@
 //! `pmucheck profile` and `pmucheck event`, as a user runs them.
 
 use std::fs;
-use std::process::Command;
 
 use rstest::rstest;
+use crate::folder::Folder;
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
 const DUMP: &str = "CPU:
    0x00000000 0x00: eax=0x0000000a ebx=0x756e6547 ecx=0x6c65746e edx=0x49656e69
@@ -21,22 +20,11 @@ const EVENTS: &str = r#"[
     {"EventName": "link.odd", "EventCode": "0x1f", "Mystery": "1", "Unit": "DFPMC"}
 ]"#;
 
-struct Folder(TempDir);
-
 impl Folder {
-    fn with(name: &str, content: impl AsRef<[u8]>) -> Self {
-        let folder = TempDir::new().unwrap();
-        fs::write(folder.path().join(name), content).unwrap();
-        Self(folder)
-    }
-
     /// Standard output and standard error of a command that must exit with `code`.
     fn run(&self, command: &str, code: i32) -> (String, String) {
-        let mut pmucheck = Command::new(env!("CARGO_BIN_EXE_pmucheck"));
-        let output = pmucheck.args(command.split(' ')).current_dir(&self.0).output().unwrap();
-        let [out, error] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        assert_eq!(output.status.code(), Some(code), "{command}: {error}");
-        (out, error)
+        let ended = self.expect(&format!("pmucheck {command}"), code);
+        (ended.out, ended.err)
     }
 
     fn show(&self, profile: &str) -> Value {
@@ -50,7 +38,7 @@ fn utf_16(text: &str) -> Vec<u8> {
 
 #[test]
 fn every_listed_profile_can_be_shown() {
-    let folder = Folder(TempDir::new().unwrap());
+    let folder = Folder::new();
     let list = folder.run("profile list", 0).0;
     assert!(list.contains("clearwater-forest"));
     for name in list.lines().filter_map(|line| line.split(' ').next()) {
@@ -66,7 +54,7 @@ fn every_listed_profile_can_be_shown() {
 #[case::utf_16(utf_16(&DUMP.replace('\n', "\r\n")))]
 #[case::mail(format!("Content-Type: text/plain;\n format=flowed\n\n> {}", DUMP.replace('\n', "\n> ")).into())]
 fn a_dump_and_its_import_give_the_same_leaves(#[case] dump: Vec<u8>) {
-    let folder = Folder::with("dump", dump);
+    let folder = Folder::new().with("dump", dump);
     folder.run("profile import dump --output mine.toml", 0);
     for profile in ["dump", "mine.toml"] {
         assert_eq!(folder.show(profile)["leaves"], json!({"0xa": [0x0730_0403, 0x40, 0, 0x603]}));
@@ -75,16 +63,16 @@ fn a_dump_and_its_import_give_the_same_leaves(#[case] dump: Vec<u8>) {
 
 #[test]
 fn an_import_replaces_neither_its_dump_nor_on_failure_an_earlier_profile() {
-    let folder = Folder::with("dump", DUMP);
+    let folder = Folder::new().with("dump", DUMP);
     folder.run("profile import dump --output dump", 64);
-    fs::write(folder.0.path().join("cut"), &DUMP[..DUMP.len() / 2]).unwrap();
+    folder.write("cut", &DUMP[..DUMP.len() / 2]);
     folder.run("profile import cut --output dump", 64);
-    assert_eq!(fs::read_to_string(folder.0.path().join("dump")).unwrap(), DUMP);
+    assert_eq!(folder.read("dump"), DUMP);
 }
 
 #[test]
 fn a_file_past_the_limit_is_refused() {
-    let folder = Folder(TempDir::new().unwrap());
+    let folder = Folder::new();
     fs::File::create(folder.0.path().join("huge")).unwrap().set_len(pmucheck_profiles::MAX_FILE_BYTES + 1).unwrap();
     assert!(folder.run("profile import huge", 64).1.contains("limit of 64 MiB"));
 }
@@ -93,7 +81,7 @@ fn a_file_past_the_limit_is_refused() {
 fn a_profile_may_quote_a_dump_and_has_its_contradictions_named() {
     let comments = format!("# {}\n", DUMP.replace('\n', "\n# "));
     let profile = "format = 1\n[cpu]\nvendor = 'amd'\n[pmu]\nversion = 2\ngeneral_counters = 6\n";
-    let folder = Folder::with("mine.toml", comments + profile);
+    let folder = Folder::new().with("mine.toml", comments + profile);
     assert!(folder.run("profile show mine.toml", 0).0.contains("PerfMonV2 without the core counter extension"));
 }
 
@@ -101,12 +89,12 @@ fn a_profile_may_quote_a_dump_and_has_its_contradictions_named() {
 fn the_example_in_the_manual_loads() {
     let manual = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/profiles.md")).unwrap();
     let example = manual.split("```").find_map(|block| block.strip_prefix("toml")).unwrap();
-    assert_eq!(Folder::with("mine.toml", example).show("mine.toml")["contradictions"], json!([]));
+    assert_eq!(Folder::new().with("mine.toml", example).show("mine.toml")["contradictions"], json!([]));
 }
 
 #[test]
 fn events_are_listed_encoded_and_decoded() {
-    let folder = Folder::with("fabric.json", EVENTS);
+    let folder = Folder::new().with("fabric.json", EVENTS);
     let event = |command: &str, code| folder.run(&format!("event {command} --profile zen4 --events fabric.json"), code);
     let (list, refusals) = event("list", 0);
     assert!(list.starts_with("link.beats") && refusals.contains("link.odd is refused"), "{list}{refusals}");
@@ -119,7 +107,7 @@ fn events_are_listed_encoded_and_decoded() {
 
 #[test]
 fn without_a_file_the_events_are_the_architectural_ones() {
-    let folder = Folder(TempDir::new().unwrap());
+    let folder = Folder::new();
     assert_eq!(folder.run("event list --profile all-events", 0).0.lines().count(), 13);
     assert!(folder.run("event encode topdown_retiring --profile all-events", 0).0.ends_with("02C2\n"));
     assert!(folder.run("event decode 1000000004300c0 --profile haswell", 0).0.contains("reserved bits"));

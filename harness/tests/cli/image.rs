@@ -1,18 +1,9 @@
 //! `image`, and the backends that boot one, as a user calls them. Scripts stand in for the VMMs.
 
 use std::fs;
-use std::process::Command;
 
 use rstest::rstest;
-use tempfile::TempDir;
-
-/// Runs pmucheck in an empty folder that is also all of PATH.
-fn run(folder: &TempDir, line: &str) -> (i32, String) {
-    let words = shlex::split(line).unwrap();
-    let mut command = Command::new(env!("CARGO_BIN_EXE_pmucheck"));
-    let output = command.args(words).current_dir(folder).env("PATH", folder.path()).output().unwrap();
-    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
-}
+use crate::folder::Folder;
 
 #[rstest]
 #[case("image events -o a", 64, "--profile")]
@@ -31,18 +22,17 @@ fn run(folder: &TempDir, line: &str) -> (i32, String) {
 #[case("run --backend command -- /bin/sh -c 'test -s $0 && echo PASS' {image}", 70, "the image printed nothing")]
 #[case("run --backend model --time-limit 5", 64, "--backend qemu or command")]
 fn refusals_say_why_and_write_nothing(#[case] line: &str, #[case] code: i32, #[case] words: &str) {
-    let folder = TempDir::new().unwrap();
-    let (seen, text) = run(&folder, line);
-    assert!(seen == code && text.contains(words), "exit {seen}:\n{text}");
-    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+    let folder = Folder::new();
+    folder.expect_words(&format!("PATH=. pmucheck {line}"), code, words);
+    assert_eq!(fs::read_dir(&folder.0).unwrap().count(), 0);
 }
 
 #[test]
 fn an_image_is_repeatable_and_has_what_both_kinds_of_loader_look_for() {
-    let folder = TempDir::new().unwrap();
+    let folder = Folder::new();
     let [image, again] = ["a", "b"].map(|name| {
-        assert_eq!(run(&folder, &format!("image rdpmc.fast_bit_faults --profile yonah --serial COM2 -o {name}")).0, 0);
-        fs::read(folder.path().join(name)).unwrap()
+        folder.expect(&format!("pmucheck image rdpmc.fast_bit_faults --profile yonah --serial COM2 -o {name}"), 0);
+        fs::read(folder.0.path().join(name)).unwrap()
     });
     assert!(image == again && image.starts_with(b"\x7fELF\x02"));
 
@@ -62,10 +52,10 @@ fn linux_loader_finds_the_pvh_entry() {
     use linux_loader::loader::{Elf, KernelLoader, PvhBootCapability};
     use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
-    let folder = TempDir::new().unwrap();
-    assert_eq!(run(&folder, "image -o a").0, 0);
+    let folder = Folder::new();
+    folder.expect("pmucheck image -o a", 0);
     let memory = GuestMemoryMmap::<()>::from_ranges(&[(GuestAddress(0), 32 << 20)]).unwrap();
-    let mut file = fs::File::open(folder.path().join("a")).unwrap();
+    let mut file = fs::File::open(folder.0.path().join("a")).unwrap();
     let loaded = Elf::load(&memory, None, &mut file, Some(GuestAddress(1 << 20))).unwrap();
     let PvhBootCapability::PvhEntryPresent(entry) = loaded.pvh_boot_cap else { panic!("no PVH entry") };
     assert_eq!(memory.read_obj::<u8>(entry).unwrap(), 0xfa, "CLI");

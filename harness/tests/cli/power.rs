@@ -1,11 +1,8 @@
 //! The command line with a POWER profile. A shell script stands in for QEMU; `ci/power.sh` runs the real one.
 
-use std::fs;
-use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
 
 use rstest::rstest;
-use tempfile::TempDir;
+use crate::folder::Folder;
 
 const EVENTS: &str = r#"[
     {"EventCode": "0x20036", "EventName": "PM_MINE", "BriefDescription": "Made up"},
@@ -19,19 +16,12 @@ const ALWAYS_EMPTY: &str = "printf '%016x\\n' 0 0 0 0x4e1202 0 0 0 0; echo end";
 
 /// Runs pmucheck with nothing but `qemu` on PATH, and expects `code` and `text` in what it prints.
 fn expect(qemu: Option<&str>, command: &str, code: i32, text: &str) {
-    let folder = TempDir::new().unwrap();
-    fs::write(folder.path().join("events.json"), EVENTS).unwrap();
-    fs::write(folder.path().join("x86.json"), r#"[{"EventCode": "0xc0", "EventName": "ex_ret_instr"}]"#).unwrap();
+    let folder = Folder::new().with("events.json", EVENTS).with("x86.json", r#"[{"EventCode": "0xc0", "EventName": "ex_ret_instr"}]"#);
     if let Some(script) = qemu {
-        let path = folder.path().join("qemu-system-ppc64");
-        fs::write(&path, format!("#!/bin/sh\n{script}\n")).unwrap();
-        fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
+        folder.write("qemu-system-ppc64", format!("#!/bin/sh\n{script}\n"));
+        folder.expect("chmod +x qemu-system-ppc64", 0);
     }
-    let mut pmucheck = Command::new(env!("CARGO_BIN_EXE_pmucheck"));
-    let output = pmucheck.args(command.split(' ')).current_dir(&folder).env("PATH", folder.path()).output().unwrap();
-    let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-    assert_eq!(output.status.code(), Some(code), "{printed}");
-    assert!(printed.contains(text), "{printed}");
+    folder.expect_words(&format!("PATH=. pmucheck {command}"), code, text);
 }
 
 #[rstest]

@@ -1,11 +1,9 @@
 //! `--events`: the events of a file as variants of `events.file`.
 
-use std::fs;
-use std::process::Command;
 
 use rstest::rstest;
+use crate::folder::{Ended, Folder};
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
 const INTEL: &str = r#"[
     {"EventName": "BR.ALL", "EventCode": "0xc4", "UMask": "0x00", "Counter": "0,1,2,3,4,5,6,7"},
@@ -24,20 +22,17 @@ const AMD: &str = r#"[
     {"EventName": "l3_lookups", "EventCode": "0x04", "UMask": "0xff", "Unit": "L3PMC"}
 ]"#;
 
-/// The exit code, standard output and standard error of pmucheck on the model with `events` in its file.
-fn pmucheck(events: &str, arguments: &str) -> (i32, String, String) {
-    let folder = TempDir::new().unwrap();
-    fs::write(folder.path().join("events.json"), events).unwrap();
-    let arguments = arguments.split(' ').chain(["--backend", "model", "--events", "events.json"]);
-    let output = Command::new(env!("CARGO_BIN_EXE_pmucheck")).args(arguments).current_dir(&folder).output().unwrap();
-    let [out, error] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    assert_eq!(fs::read_to_string(folder.path().join("events.json")).unwrap(), events);
-    (output.status.code().unwrap(), out, error)
+/// Runs pmucheck on the model with `events` in its file.
+fn pmucheck(events: &str, arguments: &str) -> Ended {
+    let folder = Folder::new().with("events.json", events);
+    let ended = folder.sh(&format!("pmucheck {arguments} --backend model --events events.json"));
+    assert_eq!(folder.read("events.json"), events);
+    ended
 }
 
 fn report(events: &str, arguments: &str) -> Value {
-    let (_, out, error) = pmucheck(events, format!("run --format json {arguments}").trim_end());
-    serde_json::from_str(&out).expect(&error)
+    let ended = pmucheck(events, &format!("run --format json {arguments}"));
+    serde_json::from_str(&ended.out).expect(&ended.err)
 }
 
 /// The last parts of the ids that have `status`.
@@ -99,7 +94,7 @@ fn ids_are_distinct_and_shards_share_them_out() {
 fn many_reasons_take_few_lines() {
     let odd = (0..100).map(|at| json!({"EventName": format!("E{at}"), "EventCode": "0x24", format!("Field{at}"): "1"}));
     let events: Vec<_> = odd.chain([json!({"EventName": "GOOD", "EventCode": "0x24"})]).collect();
-    let (code, out, _) = pmucheck(&json!(events).to_string(), "run");
+    let Ended { code, out, .. } = pmucheck(&json!(events).to_string(), "run");
     assert!(code == 0 && out.lines().count() < 30 && out.contains("89 events"), "{out}");
 }
 
@@ -113,6 +108,6 @@ fn many_reasons_take_few_lines() {
 #[case(r#"[{"EventName": "l3", "EventCode": "4", "Unit": "L3PMC"}]"#, "run --profile zen4", 64, "no core event")]
 #[case("{", "run", 64, "events.json")]
 fn exit_code_and_words(#[case] events: &str, #[case] arguments: &str, #[case] code: i32, #[case] words: &str) {
-    let (seen, out, error) = pmucheck(events, arguments);
+    let Ended { code: seen, out, err: error } = pmucheck(events, arguments);
     assert!(seen == code && (out.contains(words) || error.contains(words)), "exit {seen}:\n{out}{error}");
 }

@@ -1,0 +1,9 @@
+//! The command line, as a user calls it.
+
+mod event_runs;
+#[path = "../folder/mod.rs"]
+mod folder;
+mod image;
+mod power;
+mod profiles;
+mod runs;
