@@ -215,8 +215,7 @@ fn output_follows_links_and_keeps_permissions() {
 
 #[test]
 fn a_failed_write_keeps_the_earlier_file() {
-    let folder = Folder::of_runs();
-    folder.write("out.html", "earlier");
+    let folder = Folder::of_runs().with("out.html", "earlier");
     let files = || fs::read_dir(folder.0.path()).unwrap().count();
     let before = files();
     let ended = folder.expect("trap '' XFSZ; ulimit -f 1; pmucheck report good.json --output out.html", 70);
