@@ -56,7 +56,7 @@ fn page() -> Result<String, std::fmt::Error> {
             let mark = if not_on_kvm.lines().any(|line| line == id) { " †" } else { "" };
             writeln!(
                 page,
-                "| [`{}`](../{}){mark} | {} | {basis} | {failure} |",
+                "| [`{}`](../cases/{}){mark} | {} | {basis} | {failure} |",
                 case.name, case.source.file, case.claim
             )?;
         }
@@ -68,7 +68,7 @@ fn page() -> Result<String, std::fmt::Error> {
         Plan::new(Target::Power(power::Target { pmu, fault: None }))
     });
     for (case, basis) in rows(None, &plans) {
-        writeln!(page, "| [`{case}`](../{}) | {} | {basis} |", case.source.file, case.claim)?;
+        writeln!(page, "| [`{case}`](../cases/{}) | {} | {basis} |", case.source.file, case.claim)?;
     }
     Ok(page)
 }

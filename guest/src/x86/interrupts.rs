@@ -34,7 +34,7 @@ impl fmt::Display for Delivery {
 
 impl Guest<'_> {
     /// Turns the APIC on, routes overflows as `delivery` says, and enables interrupts.
-    pub fn accept_overflow_interrupts(&mut self, delivery: Delivery) {
+    pub fn accept_pmis(&mut self, delivery: Delivery) {
         self.enable_apic();
         self.write_lvtpc(delivery.lvtpc());
         self.set_interrupt_flag(true);
@@ -66,7 +66,7 @@ impl Guest<'_> {
     }
 
     /// From here on, runs `handler` in ring 0 for each PMI. Its values are those of its last run.
-    pub fn on_overflow_interrupt<T>(&mut self, handler: impl FnOnce(&mut Self) -> T) -> T {
+    pub fn on_pmi<T>(&mut self, handler: impl FnOnce(&mut Self) -> T) -> T {
         let (address, result) = self.out_of_line(|g| {
             let result = handler(g);
             g.native_asm(|a| a.ret());

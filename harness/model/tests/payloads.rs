@@ -50,7 +50,7 @@ fn arithmetic_agrees_with_rust() {
 fn an_overflow_in_ring_3_interrupts_and_returns() {
     for delivery in [Delivery::Vector, Delivery::Nmi] {
         passes(|g| {
-            g.accept_overflow_interrupts(delivery);
+            g.accept_pmis(delivery);
             g.wrmsr(msr::PMC.at(0), -5_i64 as u64);
             let branches = EventSelect::counting(Encoding::new(0xc4, 0));
             g.wrmsr(msr::PERFEVTSEL.at(0), branches.with_os(false).with_interrupt(true));

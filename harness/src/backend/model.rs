@@ -38,13 +38,15 @@ pub fn open(cpu: &Pmu, profile: Option<&Profile>, options: Options) -> Backend {
     }
 }
 
-/// Plans that between them have a payload for every x86 case, each with its profile's name. They are for showing
-/// cases, not for running them: they offer nested virtualization, which the model lacks.
+/// Plans that between them have a payload for every x86 case and a symptom of every bug, each with its profile's name.
+/// They are for showing cases, not for running them: they offer nested virtualization, which the model lacks.
 pub fn showcases() -> impl Iterator<Item = (&'static str, Plan)> {
-    [DEFAULT_CPU, "zen5", "ice-lake-sp", "haswell", "knights-landing", "k10", "none"].into_iter().map(|name| {
+    let own =
+        [DEFAULT_CPU, "zen5", "ice-lake-sp", "haswell", "knights-landing", "k10", "none"].map(|name| (name, false));
+    own.into_iter().chain([("zen4", true), (DEFAULT_CPU, true)]).map(|(name, foreign_vmm)| {
         let profile = Profile::load(name).expect("it is built in");
         let mut platform = Model::new(profile.x86().expect("it is for x86"), Options::default()).platform();
-        platform.services.nested = true;
+        (platform.services.nested, platform.foreign_vmm) = (true, foreign_vmm);
         (name, Plan::x86(platform, None))
     })
 }

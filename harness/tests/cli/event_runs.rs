@@ -1,8 +1,7 @@
 //! `--events`: the events of a file as variants of `events.file`.
 
-
-use rstest::rstest;
 use crate::folder::{Ended, Folder};
+use rstest::rstest;
 use serde_json::{Value, json};
 
 const INTEL: &str = r#"[

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use rstest::rstest;
 use crate::folder::Folder;
+use rstest::rstest;
 
 #[rstest]
 #[case("image events -o a", 64, "--profile")]

@@ -1,8 +1,7 @@
 //! The command line with a POWER profile. A shell script stands in for QEMU; `ci/power.sh` runs the real one.
 
-
-use rstest::rstest;
 use crate::folder::Folder;
+use rstest::rstest;
 
 const EVENTS: &str = r#"[
     {"EventCode": "0x20036", "EventName": "PM_MINE", "BriefDescription": "Made up"},
@@ -16,7 +15,9 @@ const ALWAYS_EMPTY: &str = "printf '%016x\\n' 0 0 0 0x4e1202 0 0 0 0; echo end";
 
 /// Runs pmucheck with nothing but `qemu` on PATH, and expects `code` and `text` in what it prints.
 fn expect(qemu: Option<&str>, command: &str, code: i32, text: &str) {
-    let folder = Folder::new().with("events.json", EVENTS).with("x86.json", r#"[{"EventCode": "0xc0", "EventName": "ex_ret_instr"}]"#);
+    let folder = Folder::new()
+        .with("events.json", EVENTS)
+        .with("x86.json", r#"[{"EventCode": "0xc0", "EventName": "ex_ret_instr"}]"#);
     if let Some(script) = qemu {
         folder.write("qemu-system-ppc64", format!("#!/bin/sh\n{script}\n"));
         folder.expect("chmod +x qemu-system-ppc64", 0);

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use rstest::rstest;
 use crate::folder::Folder;
+use rstest::rstest;
 use serde_json::{Value, json};
 
 const DUMP: &str = "CPU:

@@ -1,8 +1,7 @@
 //! `run`, `list`, `explain` and `doctor`, as a user calls them.
 
-
-use rstest::rstest;
 use crate::folder::{Ended, Folder};
+use rstest::rstest;
 use serde_json::Value;
 
 fn printed(arguments: &str) -> String {
@@ -10,7 +9,8 @@ fn printed(arguments: &str) -> String {
 }
 
 fn results(arguments: &str) -> Vec<Value> {
-    let report: Value = serde_json::from_str(&printed(&format!("run --backend model --format json {arguments}"))).unwrap();
+    let report: Value =
+        serde_json::from_str(&printed(&format!("run --backend model --format json {arguments}"))).unwrap();
     report["results"].as_array().unwrap().clone()
 }
 
@@ -39,6 +39,7 @@ fn results(arguments: &str) -> Vec<Value> {
 #[case("list events.branches.base", 64, "these variants:\n  events.branches.native")]
 #[case("list zzz", 64, "the groups are events")]
 #[case("explain Global-Ctrl-Reset-Zero", 0, "fixed in Linux 6.9")]
+#[case("explain qemu-amd-pmu-off-ignored", 0, "by:\n  disabled.")]
 #[case("explain reset-zero", 64, "contain it:\n  global-ctrl-reset-zero")]
 #[case("explain events", 64, "is a group")]
 #[case("completions bash", 0, "--baseline")]
@@ -89,7 +90,7 @@ fn a_variant_gives_the_same_result_alone_in_a_batch_and_in_a_shard() {
 #[test]
 fn a_list_fits_the_window() {
     for arguments in ["list", "list --faults"] {
- let text = Folder::new().sh(&format!("COLUMNS=80 pmucheck {arguments}")).out;
+        let text = Folder::new().sh(&format!("COLUMNS=80 pmucheck {arguments}")).out;
         assert!(text.lines().count() > 200 && text.lines().all(|line| line.chars().count() <= 80), "{text}");
     }
 }

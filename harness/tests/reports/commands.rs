@@ -38,7 +38,6 @@ impl Folder {
         change(&mut report);
         self.store(name, &report);
     }
-
 }
 
 /// Whether `whole` has all that `part` has. Later releases may add keys, and word the verdict differently.

@@ -188,7 +188,7 @@ fn denied_event_ignores_emulation(pmu: &Pmu, g: &mut Guest) {
 #[case(needs = [needs::EXACT], also_emulated)]
 fn denied_counter_does_not_overflow(pmu: &Pmu, g: &mut Guest) {
     install(g, denying(pmu, [Event::Branches, Event::Instructions]).with_fixed_counters(u32::MAX));
-    g.accept_overflow_interrupts(Delivery::Vector);
+    g.accept_pmis(Delivery::Vector);
     let countings = [Counting::first(pmu, Event::Branches)].into_iter().chain(Counting::fixed(pmu));
     Meter::each(pmu, g, countings.map(Counting::interrupting), |g, meter, Counting { counter, .. }| {
         overflow_once(g, meter);

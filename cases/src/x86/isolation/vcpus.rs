@@ -46,7 +46,7 @@ fn vms_are_separate(pmu: &Pmu, g: &mut Guest) {
 #[case(needs = [needs::EXACT, needs::GLOBAL])]
 fn overflow_stays_on_its_vcpu(pmu: &Pmu, g: &mut Guest) {
     let (peer, ()) = g.peer(PeerVm::Same, |g| {
-        g.accept_overflow_interrupts(Delivery::Vector);
+        g.accept_pmis(Delivery::Vector);
         g.end_turn();
         wait_for_skid(g);
         take_status(pmu, g).named("the other vCPU's status").expect_eq(0, basis::PER_PROCESSOR);
@@ -54,7 +54,7 @@ fn overflow_stays_on_its_vcpu(pmu: &Pmu, g: &mut Guest) {
     g.host().run(peer);
     let countings = [Counting::first(pmu, Event::Branches).interrupting()];
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, .. }| {
-        g.accept_overflow_interrupts(Delivery::Vector);
+        g.accept_pmis(Delivery::Vector);
         overflow_once(g, meter);
         g.host().run(peer);
         g.interrupts(Delivery::Vector).named("the interrupts on both vCPUs").expect_eq(1, basis::PER_PROCESSOR);

@@ -101,7 +101,7 @@ fn freeze_on_interrupt(pmu: &Pmu, g: &mut Guest) {
         let mut config = LbrConfig::EVERYTHING;
         config.freeze = freeze;
         lbr.change(g, config);
-        g.accept_overflow_interrupts(Delivery::Vector);
+        g.accept_pmis(Delivery::Vector);
         let before = g.interrupts(Delivery::Vector);
         meter.arm(g, PERIOD.into());
         meter.start(g);

@@ -11,7 +11,7 @@ fn each_delivery(pmu: &Pmu, g: &mut Guest, check: impl Fn(&mut Guest, &Meter, De
     for (delivery, event) in [(Delivery::Vector, Event::Branches), (Delivery::Nmi, Event::Instructions)] {
         Meter::each(pmu, g, [Counting::first(pmu, event).interrupting()], |g, meter, counting| {
             g.context(format_args!("{counting}, with {delivery}"));
-            g.accept_overflow_interrupts(delivery);
+            g.accept_pmis(delivery);
             g.set_interrupt_flag(false);
             check(g, meter, delivery);
             if pmu.has_global_registers() {

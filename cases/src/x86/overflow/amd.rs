@@ -10,7 +10,7 @@ const WIDE_EVENT: Need = Need("needs an event with a 12-bit number that is sure 
 /// An event with a 12-bit number overflows, interrupts and sets its status bit on every counter.
 #[case(needs = [needs::AMD, WIDE_EVENT, needs::GENERAL], sweep = sweep::generations)]
 fn amd_wide_event_overflows(pmu: &Pmu, g: &mut Guest) {
-    g.accept_overflow_interrupts(Delivery::Vector);
+    g.accept_pmis(Delivery::Vector);
     let countings = Counting::everywhere(pmu, Event::ReferenceCycles).map(Counting::interrupting);
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, .. }| {
         let before = g.interrupts(Delivery::Vector);
@@ -26,7 +26,7 @@ fn amd_wide_event_overflows(pmu: &Pmu, g: &mut Guest) {
 /// Overflows of one counter after another each raise an NMI, although the guest never writes LVTPC again.
 #[case(needs = [needs::AMD, needs::EXACT], sweep = sweep::generations, also_emulated)]
 fn amd_interrupts_need_no_unmasking(pmu: &Pmu, g: &mut Guest) {
-    g.accept_overflow_interrupts(Delivery::Nmi);
+    g.accept_pmis(Delivery::Nmi);
     let before = g.interrupts(Delivery::Nmi);
     let countings = Counting::everywhere(pmu, Event::Branches).map(Counting::interrupting);
     let mut overflows = 0;

@@ -45,7 +45,7 @@ fn interrupt_bit_changes_while_running(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, sources.flat_map(|quiet| [quiet, quiet.interrupting()]), |g, meter, counting| {
         let wanted = !counting.select.interrupt();
         let (control, changed, off) = counting.with(|select| select.with_interrupt(wanted)).local_control(pmu);
-        g.accept_overflow_interrupts(Delivery::Vector);
+        g.accept_pmis(Delivery::Vector);
         let before = g.interrupts(Delivery::Vector);
         meter.arm(g, 2 * NATIVE_PERIOD);
         meter.run(g, |g| {

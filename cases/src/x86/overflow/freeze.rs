@@ -19,7 +19,7 @@ fn interrupt_freezes_counters(pmu: &Pmu, g: &mut Guest) {
     let (both, streamlined) = (Global::of([trigger.counter, witness.counter]).into_bits(), pmu.version >= 4);
     let refusal = g.try_wrmsr(msr::DEBUGCTL, DebugControl::new().with_freeze_counters_on_pmi(true));
     refusal.expect_none(basis::FREEZE).bug(&bugs::FREEZE_ON_PMI_REFUSED, Exception::GENERAL_PROTECTION);
-    g.accept_overflow_interrupts(Delivery::Vector);
+    g.accept_pmis(Delivery::Vector);
     // The handler's branches would count wherever nothing freezes.
     g.set_interrupt_flag(false);
     for interrupts in [false, true] {

@@ -15,7 +15,7 @@ fn interrupts_during(g: &mut Guest, delivery: Delivery, body: impl FnOnce(&mut G
 
 /// Unmasks the PMI, lets the meter's counters overflow, and returns how many PMIs came.
 fn interrupts_of_overflow(g: &mut Guest, meter: &Meter, delivery: Delivery) -> Value {
-    g.accept_overflow_interrupts(delivery);
+    g.accept_pmis(delivery);
     interrupts_during(g, delivery, |g| overflow_once(g, meter))
 }
 
@@ -25,7 +25,7 @@ fn interrupting_sources(pmu: &Pmu, g: &Guest) -> Vec<Counting> {
 
 fn exactly_one(pmu: &Pmu, g: &mut Guest, delivery: Delivery) {
     // The handler unmasks at once, so that a second PMI would get through.
-    let status = g.on_overflow_interrupt(|g| {
+    let status = g.on_pmi(|g| {
         let status = pmu.has_global_registers().then(|| take_status(pmu, g));
         g.write_lvtpc(delivery.lvtpc());
         status
@@ -58,7 +58,7 @@ fn one_nmi(pmu: &Pmu, g: &mut Guest) {
 /// A counter with its interrupt bit set raises none while it does not wrap, from zero or from far below it.
 #[case(needs = [needs::EXACT], sweep = sweep::generations, also_emulated)]
 fn no_interrupt_without_overflow(pmu: &Pmu, g: &mut Guest) {
-    g.accept_overflow_interrupts(Delivery::Vector);
+    g.accept_pmis(Delivery::Vector);
     let countings = interrupting_sources(pmu, g);
     Meter::each(pmu, g, countings, |g, meter, _| {
         let interrupts = interrupts_during(g, Delivery::Vector, |g| {
@@ -124,7 +124,7 @@ fn lvtpc_masking(pmu: &Pmu, g: &mut Guest) {
 fn interrupt_waits_for_interrupt_flag(pmu: &Pmu, g: &mut Guest) {
     for (delivery, at_once) in [(Delivery::Vector, 0), (Delivery::Nmi, 1)] {
         Meter::each(pmu, g, [Counting::first(pmu, Event::Branches).interrupting()], |g, meter, _| {
-            g.accept_overflow_interrupts(delivery);
+            g.accept_pmis(delivery);
             g.set_interrupt_flag(false);
             g.context("with interrupts disabled");
             interrupts_during(g, delivery, |g| overflow_once(g, meter)).expect_eq(at_once, basis::LOCAL_VECTOR_TABLE);
@@ -143,7 +143,7 @@ fn interrupt_waits_for_interrupt_flag(pmu: &Pmu, g: &mut Guest) {
 fn interrupt_leaves_count_alone(pmu: &Pmu, g: &mut Guest) {
     let countings = Counting::everywhere(pmu, Event::Branches).map(Counting::interrupting);
     Meter::each(pmu, g, countings, |g, meter, counting| {
-        g.accept_overflow_interrupts(Delivery::Vector);
+        g.accept_pmis(Delivery::Vector);
         // Held back until the counter has stopped, because the handler has branches of its own.
         g.set_interrupt_flag(false);
         meter.arm(g, NATIVE_PERIOD);
@@ -167,7 +167,7 @@ fn rearming_from_handler(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, countings.map(in_ring3), |g, meter, Counting { counter, event, .. }| {
         let pass = g.out_of_line(|g| g.tally_of(|g| workload::spin(g, 2)) - g.tally_of(|g| workload::spin(g, 1))).1;
         let period = u64::from(PERIOD) * pass.of(event);
-        g.on_overflow_interrupt(|g| {
+        g.on_pmi(|g| {
             meter.stop(g);
             // Keeps what was counted during the skid.
             let (now, period) = (g.rdpmc(counter), g.constant(period));
@@ -176,7 +176,7 @@ fn rearming_from_handler(pmu: &Pmu, g: &mut Guest) {
             g.write_lvtpc(Delivery::Nmi.lvtpc());
             meter.start(g);
         });
-        g.accept_overflow_interrupts(Delivery::Nmi);
+        g.accept_pmis(Delivery::Nmi);
         meter.arm(g, period);
         let run =
             |g: &mut Guest| drop(meter.run(g, |g| g.in_ring3(|g| workload::spin(g, PERIODS * PERIOD + PERIOD / 2))));
@@ -192,7 +192,7 @@ fn simultaneous(pmu: &Pmu, g: &mut Guest) {
         let counters = meter.global_bits();
         // AMD does not mask LVTPC, so each counter may get a PMI of its own.
         let most = if pmu.is_intel() { 1 } else { meter.countings.len() as u64 };
-        g.accept_overflow_interrupts(Delivery::Vector);
+        g.accept_pmis(Delivery::Vector);
         let interrupts = interrupts_during(g, Delivery::Vector, |g| {
             // The handler's own branches would wrap counters that are armed for emulated ones.
             g.set_interrupt_flag(!g.is_emulated_variant());
@@ -208,8 +208,8 @@ fn simultaneous(pmu: &Pmu, g: &mut Guest) {
 /// A wrap raises one PMI whether it falls before, on or after an instruction that the hypervisor carries out.
 #[case(needs = [needs::EXACT])]
 fn one_interrupt_wherever_the_wrap_falls(pmu: &Pmu, g: &mut Guest) {
-    g.on_overflow_interrupt(|g| g.write_lvtpc(Delivery::Nmi.lvtpc()));
-    g.accept_overflow_interrupts(Delivery::Nmi);
+    g.on_pmi(|g| g.write_lvtpc(Delivery::Nmi.lvtpc()));
+    g.accept_pmis(Delivery::Nmi);
     Meter::each(pmu, g, [Counting::first(pmu, Event::Instructions).interrupting()], |g, meter, counting| {
         let lead_in = |g: &mut Guest| workload::spin(g, NATIVE_PERIOD as u32);
         let before_exit = g.out_of_line(|g| g.tally_of(lead_in)).1.instructions;
@@ -252,7 +252,7 @@ fn overflow_ends_halt(pmu: &Pmu, g: &mut Guest) {
         let started = g.observe(rax, "the count just after the start", Shown::Count);
         meter.stop(g);
         let attempt = |g: &mut Guest, period: u64| {
-            g.accept_overflow_interrupts(Delivery::Vector);
+            g.accept_pmis(Delivery::Vector);
             let preset = g.constant(BEFORE_RDPMC.wrapping_sub(period)).since(&started).masked(pmu.maximum(counter));
             g.wrmsr_value(pmu.counter_msr(counter), &preset);
             g.timer_fires_during(BACKSTOP_NANOSECONDS, |g| drop(meter.run(g, until_halt)))

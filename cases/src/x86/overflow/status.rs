@@ -164,7 +164,7 @@ fn with_overflow_seen(pmu: &Pmu, g: &mut Guest, countings: impl IntoIterator<Ite
     if pmu.has_global_registers() {
         return countings.into_iter().collect();
     }
-    g.accept_overflow_interrupts(Delivery::Vector);
+    g.accept_pmis(Delivery::Vector);
     g.set_interrupt_flag(false);
     countings.into_iter().map(Counting::interrupting).collect()
 }
@@ -175,7 +175,7 @@ fn take_overflow(pmu: &Pmu, g: &mut Guest, counter: Counter) -> Value {
         return take_status(pmu, g);
     }
     let before = g.interrupts(Delivery::Vector);
-    g.accept_overflow_interrupts(Delivery::Vector);
+    g.accept_pmis(Delivery::Vector);
     workload::spin(g, 10);
     g.set_interrupt_flag(false);
     g.write_lvtpc(Delivery::Vector.lvtpc());

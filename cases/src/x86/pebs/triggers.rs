@@ -72,7 +72,7 @@ fn threshold_interrupt(pmu: &Pmu, g: &mut Guest) {
     let buffer_bit = Global::new().with_ds_buffer_overflow(true).into_bits();
     let status =
         |g: &mut Guest| g.rdmsr(msr::GLOBAL_STATUS).masked(Global::of(pmu.counters()).into_bits() | buffer_bit);
-    g.accept_overflow_interrupts(Delivery::Vector);
+    g.accept_pmis(Delivery::Vector);
     let before = g.interrupts(Delivery::Vector);
     sampler.meter.start(g);
     for (branches, records, interrupts) in [(enough_for(2), 2, 0), (PERIOD, 3, 1)] {

@@ -25,7 +25,7 @@ fn absent_listed_registers_hold_zero(pmu: &Pmu, g: &mut Guest) {
 #[case(needs = [needs::EXACT, needs::GLOBAL])]
 fn taken_interrupt_is_not_repeated(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, [Counting::first(pmu, Event::Branches).interrupting()], |g, meter, _| {
-        g.accept_overflow_interrupts(Delivery::Vector);
+        g.accept_pmis(Delivery::Vector);
         overflow_once(g, meter);
         g.write_lvtpc(Delivery::Vector.lvtpc());
         migrate(g);

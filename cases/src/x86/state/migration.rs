@@ -33,7 +33,7 @@ fn pending_overflow_survives_migration(pmu: &Pmu, g: &mut Guest) {
     let countings = sources(pmu, g).into_iter().map(Counting::interrupting);
     let Some(round) = rounds(g, countings).into_iter().next() else { return };
     let meter = Meter::program(pmu, g, round);
-    g.accept_overflow_interrupts(Delivery::Vector);
+    g.accept_pmis(Delivery::Vector);
     g.set_interrupt_flag(false);
     overflow_once(g, &meter);
     migrate(g);
@@ -53,7 +53,7 @@ fn pending_overflow_survives_migration(pmu: &Pmu, g: &mut Guest) {
 fn armed_counters_overflow_after_migration(pmu: &Pmu, g: &mut Guest) {
     let countings = Counting::exact_of_each_kind(pmu);
     Meter::each(pmu, g, countings.map(Counting::interrupting), |g, meter, _| {
-        g.accept_overflow_interrupts(Delivery::Vector);
+        g.accept_pmis(Delivery::Vector);
         let before = g.interrupts(Delivery::Vector);
         meter.arm(g, 5_000);
         meter.run(g, |g| {

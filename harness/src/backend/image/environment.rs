@@ -65,11 +65,12 @@ impl Environment {
                     fixed_bits: all.fixed_bits & host.at_once.fixed_bits,
                     fixed_bits_alone: all.fixed_bits_alone & host.at_once.fixed_bits_alone,
                 };
-                Platform { offer: bare.offer, services: bare.services, at_once, ..host.clone() }
+                Platform { offer: bare.offer, services: bare.services, at_once, foreign_vmm: true, ..host.clone() }
             }
             None => Platform {
                 // The errata are all about VM exits and a host's perf.
                 errata: if self.has_hypervisor { bare.errata } else { Errata::default() },
+                foreign_vmm: self.has_hypervisor,
                 kvm_rules: self.is_kvm,
                 kvm_mode: pmu_mode.filter(|_| self.is_kvm),
                 forced_emulation: self.forced_emulation,

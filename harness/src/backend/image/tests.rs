@@ -237,7 +237,7 @@ fn what_kvm_says_of_the_host_goes_before_what_the_guest_finds() {
     let mut host = Platform { kvm_rules: true, ..Platform::bare(built_in("sierra-forest")) };
     host.at_once.general = 3;
     let platform = BARE.platform(built_in("haswell"), None, Some(&host));
-    assert!(platform.kvm_rules && platform.errata.exits_add_branches);
+    assert!(platform.kvm_rules && platform.foreign_vmm && platform.errata.exits_add_branches);
     assert_eq!(platform.at_once, Capacity { general: 3, fixed_bits: 7, fixed_bits_alone: 7 });
 }
 
