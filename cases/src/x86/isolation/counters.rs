@@ -3,7 +3,7 @@
 use crate::x86::support::*;
 
 fn expect_all_count(pmu: &Pmu, g: &mut Guest, body: impl Fn(&mut Guest)) {
-    expect_all_count_across(pmu, g, [50, 50], basis::PER_PROCESSOR, body);
+    expect_all_count_across(pmu, g, [50, 50], basis::EVENTS, body);
 }
 
 /// All counters count at the same time, each its own event.
@@ -34,7 +34,7 @@ fn neighbours_are_undisturbed(pmu: &Pmu, g: &mut Guest) {
                 g.wrmsr(control, off);
             }
         });
-        count[0].expect_exact(g, basis::PER_PROCESSOR);
+        count[0].expect_exact(g, basis::EVENT_SELECT);
     });
 }
 
@@ -59,11 +59,11 @@ fn counts_hold_across_halts(pmu: &Pmu, g: &mut Guest) {
             g.halt_for(LONGER_THAN_HALT_POLLING);
         }
     });
-    halted.iter().zip(&empty).for_each(|(halted, empty)| halted.expect_beyond(g, empty, work, basis::PER_PROCESSOR));
+    halted.iter().zip(&empty).for_each(|(halted, empty)| halted.expect_beyond(g, empty, work, basis::EVENTS));
     g.context("stopped, across two halts");
     meter.release(g);
     (0..2).for_each(|_| g.halt_for(LONGER_THAN_HALT_POLLING));
-    meter.read(g).iter().for_each(|rise| drop(rise.expect_eq(0, basis::PER_PROCESSOR)));
+    meter.read(g).iter().for_each(|rise| drop(rise.expect_eq(0, basis::EVENT_SELECT)));
 }
 
 /// Counts stay exact when the vCPU moves to another host CPU and back.

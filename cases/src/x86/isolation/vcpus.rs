@@ -11,14 +11,14 @@ fn separate_from_peer(pmu: &Pmu, g: &mut Guest, vm: PeerVm) {
         for (register, _) in
             state_registers(pmu).into_iter().filter(|&(register, _)| register != pmu.global_control_msr())
         {
-            g.rdmsr(register).expect_eq(0, basis::PER_PROCESSOR);
+            g.rdmsr(register).expect_eq(0, basis::PER_VCPU);
         }
         let counts = Meter::program(pmu, g, round.clone()).window(g, |g| {
             workload::spin(g, 300);
             g.end_turn();
             workload::spin(g, 300);
         });
-        counts.iter().for_each(|count| drop(count.expect_exact(g, basis::PER_PROCESSOR)));
+        counts.iter().for_each(|count| drop(count.expect_exact(g, basis::PER_VCPU)));
     });
     g.context("on the first vCPU, while the second one took turns");
     let counts = Meter::program(pmu, g, round).window(g, |g| {
@@ -27,7 +27,7 @@ fn separate_from_peer(pmu: &Pmu, g: &mut Guest, vm: PeerVm) {
             g.host().run(peer);
         }
     });
-    counts.iter().for_each(|count| drop(count.expect_exact(g, basis::PER_PROCESSOR)));
+    counts.iter().for_each(|count| drop(count.expect_exact(g, basis::PER_VCPU)));
 }
 
 /// Two vCPUs of one VM that take turns with their counters running each count only their own code.
@@ -49,7 +49,7 @@ fn overflow_stays_on_its_vcpu(pmu: &Pmu, g: &mut Guest) {
         g.accept_pmis(Delivery::Vector);
         g.end_turn();
         wait_for_skid(g);
-        take_status(pmu, g).named("the other vCPU's status").expect_eq(0, basis::PER_PROCESSOR);
+        take_status(pmu, g).named("the other vCPU's status").expect_eq(0, basis::PER_VCPU);
     });
     g.host().run(peer);
     let countings = [Counting::first(pmu, Event::Branches).interrupting()];
@@ -57,7 +57,7 @@ fn overflow_stays_on_its_vcpu(pmu: &Pmu, g: &mut Guest) {
         g.accept_pmis(Delivery::Vector);
         overflow_once(g, meter);
         g.host().run(peer);
-        g.interrupts(Delivery::Vector).named("the interrupts on both vCPUs").expect_eq(1, basis::PER_PROCESSOR);
-        take_status(pmu, g).expect_eq(counter.global_bit(), basis::PER_PROCESSOR);
+        g.interrupts(Delivery::Vector).named("the interrupts on both vCPUs").expect_eq(1, basis::PER_VCPU);
+        take_status(pmu, g).expect_eq(counter.global_bit(), basis::PER_VCPU);
     });
 }

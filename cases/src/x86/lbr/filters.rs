@@ -4,12 +4,11 @@ use iced_x86::Code;
 use iced_x86::code_asm::*;
 
 use super::driver::{LbrConfig, LbrDriver};
-use super::{LBR_STACK, OFFERED, stack};
+use super::{BY_CLASS, LBR_STACK, OFFERED, stack};
 use crate::x86::support::branches::{BranchClass, Taken, jumps, take, take_each};
 use crate::x86::support::*;
 
 const BY_RING: Need = Need("needs the ring filter", |pmu| stack(pmu).filters.rings && stack(pmu).filters.classes);
-const BY_CLASS: Need = Need("needs the branch filter", |pmu| stack(pmu).filters.classes);
 const CALL_STACK: Need = Need("needs call-stack mode", |pmu| stack(pmu).filters.call_stack);
 const FREEZES: Need = Need("needs version 2, or version 4 for architectural LBR", |pmu| {
     pmu.version >= if stack(pmu).is_architectural { 4 } else { 2 }

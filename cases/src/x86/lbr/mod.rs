@@ -19,6 +19,7 @@ const OFFERED: Need = Need("needs the LBR", |pmu| {
     pmu.lbr_stack().is_some_and(|stack| stack.is_architectural || stack.depth().is_power_of_two())
 });
 const ARCHITECTURAL: Need = Need("needs architectural LBR", |pmu| stack(pmu).is_architectural);
+const BY_CLASS: Need = Need("needs the branch filter", |pmu| stack(pmu).filters.classes);
 /// Older parts call their LBR entries read-only.
 const WRITABLE: Need = Need("needs LBR entries that software can restore", |pmu| {
     stack(pmu).is_architectural || stack(pmu).filters.call_stack

@@ -3,11 +3,10 @@
 use iced_x86::code_asm::*;
 
 use super::driver::{LbrConfig, LbrDriver};
-use super::{LBR_STACK, OFFERED, WRITABLE, stack};
+use super::{BY_CLASS, LBR_STACK, OFFERED, WRITABLE, stack};
 use crate::x86::support::branches::{BranchClass, jumps, take_each};
 use crate::x86::support::*;
 
-const FILTERS: Need = Need("needs the branch filter", |pmu| stack(pmu).filters.classes);
 const NO_LEAK: Basis =
     Basis::Kvm("intel_pmu_handle_lbr_msrs_access: a guest reads zero in place of LBR entries that are not its own");
 
@@ -106,7 +105,7 @@ fn new_vcpu_sees_no_records(pmu: &Pmu, g: &mut Guest) {
 }
 
 /// A new vCPU's filter is clear, whatever the guest that ran before it had set.
-#[case(needs = [OFFERED, FILTERS])]
+#[case(needs = [OFFERED, BY_CLASS])]
 fn new_vcpu_has_no_filter(pmu: &Pmu, g: &mut Guest) {
     const CLEARED_AT_RESET: Basis =
         Basis::Architecture("Intel SDM vol. 3B, \"Filtering of Last Branch Records\" and IA32_LBR_CTL: zero at reset");
@@ -122,8 +121,8 @@ fn each_vcpu_has_its_own(pmu: &Pmu, g: &mut Guest) {
         let taken = jumps(g, 3);
         other_turn(g);
         g.context(name);
-        lbr.expect(g, &taken, basis::PER_PROCESSOR);
-        expect_recording(g, &mut lbr, config, basis::PER_PROCESSOR);
+        lbr.expect(g, &taken, basis::PER_VCPU);
+        expect_recording(g, &mut lbr, config, basis::PER_VCPU);
         lbr.release(g);
     };
     let (peer, ()) =
@@ -146,7 +145,7 @@ fn ending_vcpu_leaves_no_records(pmu: &Pmu, g: &mut Guest) {
     let lbr = LbrDriver::start(pmu, g, LbrConfig::EVERYTHING);
     let own = jumps(g, 1).remove(0);
     g.host().end(peer);
-    let [source, target] = lbr.newest(g, 1)[0].expect(&own, basis::PER_PROCESSOR);
+    let [source, target] = lbr.newest(g, 1)[0].expect(&own, basis::PER_VCPU);
     source.bug(&bugs::LBR_OF_ENDED_THREAD, last_of_peer.source);
     target.bug(&bugs::LBR_OF_ENDED_THREAD, last_of_peer.target);
     lbr.release(g);

@@ -24,15 +24,13 @@ pub const RESET: Basis = Architecture(
 );
 pub const RDPMC: Basis = Architecture("Intel SDM vol. 2B and AMD APM vol. 3, RDPMC");
 pub const OVERFLOW: Basis = Architecture(
-    "Intel SDM vol. 3B, \"Architectural Performance Monitoring Version 2\" and \"Generating an Interrupt on Overflow\"; \
-     AMD APM vol. 2, \"Counter Overflow\"",
+    "Intel SDM vol. 3B, \"Architectural Performance Monitoring Version 1 Facilities\" (the INT flag) and \
+     \"Architectural Performance Monitoring Version 2\"; AMD APM vol. 2, \"Counter Overflow\"",
 );
 pub const LOCAL_VECTOR_TABLE: Basis = Architecture(
     "Intel SDM vol. 3A, \"Local Vector Table\"; AMD APM vol. 2, \"Performance Monitor Counter Interrupts\"",
 );
 pub const FEATURE_MSRS: Basis = Architecture("Intel SDM vol. 4, IA32_PERF_CAPABILITIES and IA32_MISC_ENABLE");
-pub const PER_PROCESSOR: Basis =
-    Architecture("Intel SDM vol. 3A, \"State of the Logical Processors\": each has its own counters and controls");
 pub const CORE_REGISTERS: Basis =
     Architecture("AMD APM vol. 2, \"Performance Counter MSRs\" and \"Core Performance Event-Select Registers\"");
 pub const MODE_BITS: Basis = Architecture("AMD APM vol. 2, \"Core Performance Event-Select Registers\", HG_ONLY");
@@ -50,6 +48,7 @@ pub const EVENT_FILTER: Basis = Kvm("api.rst, KVM_SET_PMU_EVENT_FILTER; pmu_even
 pub const MSR_FILTER: Basis = Kvm("api.rst, KVM_X86_SET_MSR_FILTER");
 pub const SAVE_AND_RESTORE: Basis = Kvm("api.rst, KVM_GET_MSR_INDEX_LIST, KVM_GET_MSRS and KVM_SET_MSRS");
 pub const FEATURES_FROM_HOST: Basis = Kvm("api.rst, KVM_SET_CPUID2; vmx_pmu_caps_test");
+pub const PER_VCPU: Basis = Kvm("vcpu_to_pmu and vcpu_to_lbr_desc: each vCPU has its own counters, controls and LBR");
 pub const PMU_DISABLE: Basis = Kvm("api.rst, KVM_CAP_PMU_CAPABILITY");
 pub const RESERVED_DROPPED: Basis =
     Kvm("kvm_pmu_set_msr and amd_pmu_set_msr drop reserved bits, as AMD's parts do without a fault");
