@@ -6,9 +6,11 @@ mod expectation;
 mod observer;
 pub mod power;
 mod run;
+mod tally;
 pub mod x86;
 
 pub use bug::{Bug, BugStatus, PmuMode, Scope};
 pub use expectation::{Basis, Expectation, Observations, Reading, Shown, Slot, Source, Symptom};
 pub use observer::{Check, Expectations, Observer, Value};
 pub use run::{Ending, Run, SelfCheck};
+pub use tally::Tally;

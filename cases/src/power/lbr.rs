@@ -110,19 +110,16 @@ fn expect_filter(pmu: &Pmu, g: &mut Guest, filter: BranchFilter, kept: &[Branch]
 /// The branch history holds the addresses of the branches that its filter keeps, and of no others.
 #[case]
 fn branch_filter() -> Variants {
-    vec![("any", any), ("calls", calls), ("indirect", indirect), ("conditional", conditional)]
+    vec![
+        ("any", any),
+        ("calls", |pmu, g| expect_filter(pmu, g, BranchFilter::AnyCall, &[Call, IndirectCall], &[])),
+        ("indirect", indirect),
+        ("conditional", |pmu, g| expect_filter(pmu, g, BranchFilter::Conditional, &[Taken], &[])),
+    ]
 }
 
 fn any(pmu: &Pmu, g: &mut Guest) {
     expect_filter(pmu, g, BranchFilter::Any, &[Jump, Call, Taken, IndirectJump, IndirectCall, Return], &[]);
-}
-
-fn calls(pmu: &Pmu, g: &mut Guest) {
-    expect_filter(pmu, g, BranchFilter::AnyCall, &[Call, IndirectCall], &[]);
-}
-
-fn conditional(pmu: &Pmu, g: &mut Guest) {
-    expect_filter(pmu, g, BranchFilter::Conditional, &[Taken], &[]);
 }
 
 /// Linux offers this filter for indirect calls, and QEMU keeps every indirect branch but those. Either passes.

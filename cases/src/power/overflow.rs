@@ -68,6 +68,16 @@ fn condition_enables(pmu: &Pmu, g: &mut Guest) {
     }
 }
 
+fn outside_the_monitor(pmu: &Pmu, g: &mut Guest) {
+    program_instructions(pmu, g);
+    for pmc in [Pmc::INSTRUCTIONS, Pmc::CYCLES] {
+        for (pmcc, wanted) in [(2, ALERTED), (3, WAITING)] {
+            g.context(format!("{pmc} turns negative with PMCC {pmcc}"));
+            expect_fields(&mmcr0_after_overflow(g, pmc, ARMED.with_pmcc(pmcc)), ALERT_BITS, wanted, MMCR0);
+        }
+    }
+}
+
 /// A counter that turns negative interrupts only while PMAE is set: off, on, and off again.
 #[case]
 fn interrupt_bit_decides(pmu: &Pmu, g: &mut Guest) {
@@ -77,16 +87,6 @@ fn interrupt_bit_decides(pmu: &Pmu, g: &mut Guest) {
             g.context(format!("{pmc} turns negative with PMAE {setting}"));
             interrupts_of_overflow(g, pmc, ARMED.with_pmae(pmae)).count.expect_eq(pmae.into(), MMCR0);
             g.read_counter(pmc).expect_at_least(Pmc::NEGATIVE, COUNTERS);
-        }
-    }
-}
-
-fn outside_the_monitor(pmu: &Pmu, g: &mut Guest) {
-    program_instructions(pmu, g);
-    for pmc in [Pmc::INSTRUCTIONS, Pmc::CYCLES] {
-        for (pmcc, wanted) in [(2, ALERTED), (3, WAITING)] {
-            g.context(format!("{pmc} turns negative with PMCC {pmcc}"));
-            expect_fields(&mmcr0_after_overflow(g, pmc, ARMED.with_pmcc(pmcc)), ALERT_BITS, wanted, MMCR0);
         }
     }
 }

@@ -56,24 +56,12 @@ fn group_a_rule(pmcc: u8, spr: Spr) -> [Exception; 2] {
 #[case]
 fn problem_state_access() -> Variants {
     vec![
-        ("counters", counters),
-        ("mmcr0_mmcr2", mmcr0_and_mmcr2),
-        ("mmcra", mmcra),
+        ("counters", |_, g| expect_access(g, &Pmc::ALL.map(Pmc::spr), group_a_rule)),
+        ("mmcr0_mmcr2", |_, g| expect_access(g, &[Spr::MMCR0, Spr::MMCR2], group_a_rule)),
+        ("mmcra", |_, g| expect_access(g, &[Spr::MMCRA], group_a_rule)),
         ("group_b", group_b),
         ("pmccext", pmccext),
     ]
-}
-
-fn counters(_: &Pmu, g: &mut Guest) {
-    expect_access(g, &Pmc::ALL.map(Pmc::spr), group_a_rule);
-}
-
-fn mmcr0_and_mmcr2(_: &Pmu, g: &mut Guest) {
-    expect_access(g, &[Spr::MMCR0, Spr::MMCR2], group_a_rule);
-}
-
-fn mmcra(_: &Pmu, g: &mut Guest) {
-    expect_access(g, &[Spr::MMCRA], group_a_rule);
 }
 
 fn group_b(_: &Pmu, g: &mut Guest) {

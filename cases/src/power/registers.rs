@@ -29,19 +29,11 @@ fn always(pmu: &Pmu, g: &mut Guest, bit: &str, control: Mmcr0, frozen: &[Pmc]) {
 /// FC, FC14 and FC56 each stop their own counters and no others: off, on, and off again.
 #[case]
 fn freeze() -> Variants {
-    vec![("fc", fc), ("fc14", fc14), ("fc56", fc56)]
-}
-
-fn fc(pmu: &Pmu, g: &mut Guest) {
-    always(pmu, g, "FC", FROZEN, &Pmc::ALL);
-}
-
-fn fc14(pmu: &Pmu, g: &mut Guest) {
-    always(pmu, g, "FC14", RUNNING.with_fc14(true), &Pmc::PROGRAMMABLE);
-}
-
-fn fc56(pmu: &Pmu, g: &mut Guest) {
-    always(pmu, g, "FC56", RUNNING.with_fc56(true), PMC5_AND_PMC6);
+    vec![
+        ("fc", |pmu, g| always(pmu, g, "FC", FROZEN, &Pmc::ALL)),
+        ("fc14", |pmu, g| always(pmu, g, "FC14", RUNNING.with_fc14(true), &Pmc::PROGRAMMABLE)),
+        ("fc56", |pmu, g| always(pmu, g, "FC56", RUNNING.with_fc56(true), PMC5_AND_PMC6)),
+    ]
 }
 
 /// A counter that is frozen for one value of the MSR's mark bit counts only under the other.
@@ -58,7 +50,10 @@ fn mark(pmu: &Pmu, g: &mut Guest) {
 /// A counter stops while the run latch is clear only if CC56RUN, FC14WAIT or its bit in MMCR2 says so.
 #[case]
 fn freeze_by_run_latch() -> Variants {
-    vec![("mmcr0", run_latch), ("mmcr2", mmcr2_run_latch)]
+    vec![
+        ("mmcr0", run_latch),
+        ("mmcr2", |pmu, g| by_counter(pmu, g, "WAIT", Freeze::new().with_wait(true), [State::Waiting, State::Usual])),
+    ]
 }
 
 fn run_latch(pmu: &Pmu, g: &mut Guest) {
@@ -71,8 +66,4 @@ fn run_latch(pmu: &Pmu, g: &mut Guest) {
 fn mmcr2_mark(pmu: &Pmu, g: &mut Guest) {
     by_counter(pmu, g, "M0", Freeze::new().with_mark0(true), [State::Usual, State::Marked]);
     by_counter(pmu, g, "M1", Freeze::new().with_mark1(true), [State::Marked, State::Usual]);
-}
-
-fn mmcr2_run_latch(pmu: &Pmu, g: &mut Guest) {
-    by_counter(pmu, g, "WAIT", Freeze::new().with_wait(true), [State::Waiting, State::Usual]);
 }

@@ -176,12 +176,12 @@ impl Variant {
         if let Some(name) = self.event_name() {
             return name.to_owned();
         }
-        let emulation = self.case.has_emulated_variant.then_some(if self.emulated { "emulated" } else { "native" });
-        match (emulation, self.is_crafted()) {
-            (None, false) => "base".to_owned(),
-            (Some(emulation), false) => emulation.to_owned(),
-            (None, true) => self.cpuid.to_string(),
-            (Some(emulation), true) => format!("{emulation}_{}", self.cpuid),
+        let emulation = if self.emulated { "emulated" } else { "native" };
+        match (self.case.has_emulated_variant, self.is_crafted()) {
+            (false, false) => "base".to_owned(),
+            (true, false) => emulation.to_owned(),
+            (false, true) => self.cpuid.to_string(),
+            (true, true) => format!("{emulation}_{}", self.cpuid),
         }
     }
 

@@ -62,8 +62,10 @@ impl EventList {
     pub fn not_verified(&self, pmu: &Pmu) -> Vec<String> {
         const MOST_LINES: usize = 12;
         let mut by_reason = self.left_out.clone();
-        for event in self.events.iter().filter_map(|listed| listed.event.as_ref()).filter(|_| pmu.exists()) {
-            if let Some(reason) = obstacle(event, pmu) {
+        for event in self.events.iter().filter_map(|listed| listed.event.as_ref()) {
+            if pmu.exists()
+                && let Some(reason) = obstacle(event, pmu)
+            {
                 by_reason.entry(reason).or_default().push(event.name.clone());
             }
         }

@@ -26,8 +26,8 @@ impl CapacityProbe {
             return None;
         }
         let alone = fixed.iter().map(|counting| vec![*counting]);
-        let together =
-            (1..=general.len()).filter(|_| !fixed.is_empty()).map(|count| [&general[..count], &fixed].concat());
+        let most_beside_fixed = if fixed.is_empty() { 0 } else { general.len() };
+        let together = (1..=most_beside_fixed).map(|count| [&general[..count], &fixed].concat());
         let run = |round: Vec<Counting>| {
             let mut meter = Meter::program(pmu, &mut g, round);
             let counts = meter.window(&mut g, |g| workload::decisions(g, Self::PASSES, true));

@@ -1,23 +1,7 @@
 //! A flat image that starts at address 0, and a tally of what its code completes.
 
-use std::ops::Sub;
-
 use super::instruction::*;
-
-/// What a stretch of code completes, counted from the instructions that were emitted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
-    pub instructions: u64,
-    pub branches: u64,
-}
-
-impl Sub for Tally {
-    type Output = Self;
-
-    fn sub(self, other: Self) -> Self {
-        Self { instructions: self.instructions - other.instructions, branches: self.branches - other.branches }
-    }
-}
+use crate::Tally;
 
 #[derive(Default)]
 pub struct Assembler {
@@ -70,13 +54,6 @@ impl Assembler {
             self.emit(&[sldi(to, to, 16), ori(to, to, part(2)), sldi(to, to, 32)]);
         }
         self.emit(&[oris(to, to, part(1)), ori(to, to, part(0))]);
-    }
-
-    /// Counts the code since `start` that many times more.
-    pub fn count_again(&mut self, start: Tally, times: u64) {
-        let once = self.tally - start;
-        self.tally.instructions += times * once.instructions;
-        self.tally.branches += times * once.branches;
     }
 
     pub fn data(&mut self, words: impl IntoIterator<Item = u32>) {

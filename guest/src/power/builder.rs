@@ -4,11 +4,11 @@ use std::fmt::Display;
 
 use pmucheck_profiles::power::Spr;
 
-use super::assembler::{Assembler, Tally};
+use super::assembler::Assembler;
 use super::instruction::*;
 use super::payload::Payload;
 use super::runtime::{self, RESULTS, msr, offset, spr};
-use crate::{Observer, Shown, Value};
+use crate::{Observer, Shown, Tally, Value};
 
 const PAGE: u64 = 4096;
 /// The pass counters of nested loops, outermost first. A hypercall keeps them, and would not keep CTR.
@@ -101,7 +101,7 @@ impl Guest {
         self.loop_depth -= 1;
         self.asm(&[addic_record(counter, counter, -1)]);
         self.code.branch_if(Condition::NOT_EQUAL, top);
-        self.code.count_again(start, u64::from(passes - 1));
+        self.code.tally = start + (self.code.tally - start) * passes.into();
     }
 
     /// Jumps ahead to where `bytes` are left in a page.

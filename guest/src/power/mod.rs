@@ -9,8 +9,8 @@ pub mod instruction;
 mod payload;
 mod runtime;
 
+pub use crate::Tally;
 pub use access::{Attempt, Exception, Interrupt};
-pub use assembler::Tally;
 pub use builder::{Guest, State, StuckBits};
 pub use payload::Payload;
 pub use runtime::SCRATCH_MEMORY;

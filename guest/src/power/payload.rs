@@ -49,7 +49,7 @@ impl Payload {
             return Err("the guest stopped without its end record".to_owned());
         }
         let mut words: Vec<_> =
-            lines.map_while(|line| u64::from_str_radix(line, 16).ok().filter(|_| line.len() == 16)).collect();
+            lines.map_while(|line| if line.len() == 16 { u64::from_str_radix(line, 16).ok() } else { None }).collect();
         if words.len() != self.expectations.slots as usize {
             return Err("the guest's results are incomplete".to_owned());
         }

@@ -1,77 +1,15 @@
 //! Encodes instructions exactly as they are given, and tallies them by decoding the result.
 
 use std::cell::RefCell;
-use std::ops::{Add, Mul, Sub};
 
 use foldhash::HashMap;
 use iced_x86::code_asm::CodeAssembler;
 use iced_x86::{Code, Decoder, DecoderOptions, Encoder, FlowControl, IcedError, Instruction, Mnemonic, OpKind};
-use pmucheck_profiles::Event;
+
+use crate::Tally;
 
 /// UD2 and "kvm". With `kvm.force_emulation_prefix`, KVM emulates the next instruction, and the two count as one.
 pub const FORCED_EMULATION_PREFIX: [u8; 5] = [0x0f, 0x0b, b'k', b'v', b'm'];
-
-/// What a stretch of code retires.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
-    pub instructions: u64,
-    pub branches: u64,
-    /// The instructions that a hypervisor may carry out in place of the CPU.
-    pub exits: u64,
-}
-
-impl Tally {
-    /// The instructions that the CPU is certain to execute itself.
-    pub fn native_instructions(self) -> u64 {
-        self.instructions - self.exits
-    }
-
-    /// The count of an exact event.
-    pub fn of(self, event: Event) -> u64 {
-        match event {
-            Event::Instructions => self.instructions,
-            Event::Branches => self.branches,
-            _ => panic!("{event} has no exact count"),
-        }
-    }
-
-    fn decoding(bytes: &[u8]) -> Self {
-        let instruction = Decoder::new(64, bytes, DecoderOptions::NONE).decode();
-        use Mnemonic::{Cpuid, Hlt, Out, Pause, Rdmsr, Rdpmc, Wrmsr};
-        let intercepted = matches!(instruction.mnemonic(), Cpuid | Hlt | Out | Pause | Rdmsr | Rdpmc | Wrmsr);
-        let is_branch = !matches!(instruction.flow_control(), FlowControl::Next | FlowControl::Exception);
-        Self { instructions: 1, branches: is_branch.into(), exits: intercepted.into() }
-    }
-
-    fn zip(self, other: Self, combine: fn(u64, u64) -> u64) -> Self {
-        Self {
-            instructions: combine(self.instructions, other.instructions),
-            branches: combine(self.branches, other.branches),
-            exits: combine(self.exits, other.exits),
-        }
-    }
-}
-
-impl Add for Tally {
-    type Output = Self;
-    fn add(self, other: Self) -> Self {
-        self.zip(other, u64::add)
-    }
-}
-
-impl Sub for Tally {
-    type Output = Self;
-    fn sub(self, other: Self) -> Self {
-        self.zip(other, u64::sub)
-    }
-}
-
-impl Mul<u64> for Tally {
-    type Output = Self;
-    fn mul(self, times: u64) -> Self {
-        self.zip(Self { instructions: times, branches: times, exits: times }, u64::mul)
-    }
-}
 
 /// An instruction that refers to an address which is not known yet.
 #[must_use = "a forward reference must be resolved"]
@@ -109,6 +47,13 @@ impl Assembler {
             self.push(self.factory.instructions()[index]);
         }
         self.factory.reset();
+    }
+
+    /// Like [`Self::emit`], and returns the address of the first instruction.
+    pub fn labelled(&mut self, write: impl FnOnce(&mut CodeAssembler) -> Result<(), IcedError>) -> u64 {
+        let start = self.here();
+        self.emit(write);
+        start
     }
 
     /// A near jump or call, with the opcode `code`, to where [`Self::resolve`] is called.
@@ -189,6 +134,14 @@ impl Encoded {
         let length = encoder.encode(instruction, address).expect("the instruction can be encoded here");
         let mut bytes = [0; 15];
         bytes[..length].copy_from_slice(&encoder.take_buffer());
-        Self { bytes, length, tally: Tally::decoding(&bytes[..length]) }
+        Self { bytes, length, tally: decoded_tally(&bytes[..length]) }
     }
+}
+
+fn decoded_tally(bytes: &[u8]) -> Tally {
+    let instruction = Decoder::new(64, bytes, DecoderOptions::NONE).decode();
+    use Mnemonic::{Cpuid, Hlt, Out, Pause, Rdmsr, Rdpmc, Wrmsr};
+    let intercepted = matches!(instruction.mnemonic(), Cpuid | Hlt | Out | Pause | Rdmsr | Rdpmc | Wrmsr);
+    let is_branch = !matches!(instruction.flow_control(), FlowControl::Next | FlowControl::Exception);
+    Tally { instructions: 1, branches: is_branch.into(), exits: intercepted.into() }
 }

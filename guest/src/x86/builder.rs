@@ -81,11 +81,8 @@ impl<'a> Guest<'a> {
         self.asm(|a| a.jmp(RUNTIME.finish));
         let expectations = self.observer.finish();
         if expectations.list.is_empty() {
-            return Err(expectations
-                .not_verified
-                .first()
-                .cloned()
-                .unwrap_or("has nothing to check on this PMU".into()));
+            let reason = expectations.not_verified.first().map_or("has nothing to check on this PMU", String::as_str);
+            return Err(reason.to_owned());
         }
         Ok(Payload::new(self.code.into_bytes(), &self.data, expectations, self.script, self.needs, self.notes))
     }

@@ -122,23 +122,22 @@ impl Host<'_, '_> {
         result
     }
 
+    fn step_to_accept(&mut self, step: impl FnOnce(Slot) -> Step) -> Acceptance {
+        Acceptance(self.step_with_result(Acceptance::SHOWN, step))
+    }
+
     pub fn exit(mut self) {
         self.step(Step::Nothing);
     }
 
     pub fn get_msr(mut self, msr: Msr) -> HostRead {
         let value = self.guest.variable("", Shown::Bits(msr.layout()));
-        let accepted =
-            self.step_with_result(Acceptance::SHOWN, |accepted| Step::GetMsr { msr, accepted, value: value.slot() });
-        HostRead { value: value.named(accepted.name()), access: Acceptance(accepted) }
+        let access = self.step_to_accept(|accepted| Step::GetMsr { msr, accepted, value: value.slot() });
+        HostRead { value: value.named(access.0.name()), access }
     }
 
     pub fn set_msr(mut self, msr: Msr, value: impl Into<u64>) -> Acceptance {
-        Acceptance(self.step_with_result(Acceptance::SHOWN, |accepted| Step::SetMsr {
-            msr,
-            value: value.into(),
-            accepted,
-        }))
+        self.step_to_accept(|accepted| Step::SetMsr { msr, value: value.into(), accepted })
     }
 
     pub fn is_msr_listed(mut self, msr: Msr) -> Value {
@@ -147,12 +146,7 @@ impl Host<'_, '_> {
 
     /// IA32_PERF_CAPABILITIES is not written.
     pub fn set_cpuid(mut self, pmu: &Pmu) -> Acceptance {
-        Acceptance(
-            self.step_with_result(Acceptance::SHOWN, |accepted| Step::SetCpuid {
-                pmu: Box::new(pmu.clone()),
-                accepted,
-            }),
-        )
+        self.step_to_accept(|accepted| Step::SetCpuid { pmu: Box::new(pmu.clone()), accepted })
     }
 
     pub fn disable_pmu(mut self) -> Ioctl {

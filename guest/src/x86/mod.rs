@@ -14,8 +14,9 @@ pub mod protocol;
 mod runtime;
 mod script;
 
+pub use crate::Tally;
 pub use access::{Attempt, Exception};
-pub use assembler::{Assembler, FORCED_EMULATION_PREFIX, Forward, Tally};
+pub use assembler::{Assembler, FORCED_EMULATION_PREFIX, Forward};
 pub use builder::Guest;
 pub use host::{Acceptance, Host, HostRead, Ioctl};
 pub use interrupts::Delivery;

@@ -85,10 +85,11 @@ impl Payload {
     /// The instruction at `address`, in words. The forced-emulation prefix may lie before that address.
     pub fn describe(&self, address: u64) -> String {
         let line = self.lines().take_while(|line| line.address <= address).last();
-        match line.filter(|_| layout::CODE.contains(&address)) {
-            Some(Line { note: Some(note), .. }) => note,
-            Some(line) => format!("`{}` at {address:#x}", line.text),
-            None => format!("the payload's runtime at {address:#x}"),
+        match line {
+            Some(Line { text, note, .. }) if layout::CODE.contains(&address) => {
+                note.unwrap_or_else(|| format!("`{text}` at {address:#x}"))
+            }
+            _ => format!("the payload's runtime at {address:#x}"),
         }
     }
 

@@ -95,8 +95,7 @@ impl Image {
 
 /// Sends the hypercall in EAX and leaves the payload for good.
 fn last_record(code: &mut Assembler) -> u64 {
-    let start = code.here();
-    code.emit(|a| a.cmp(slot(protocol::CONTINUATION), 0));
+    let start = code.labelled(|a| a.cmp(slot(protocol::CONTINUATION), 0));
     code.jump_over(Code::Je_rel32_64, |code| code.emit(|a| a.jmp(slot(protocol::CONTINUATION))));
     code.emit(|a| a.out(u32::from(PORT), eax));
     let halt = code.here();
@@ -110,15 +109,13 @@ fn last_record(code: &mut Assembler) -> u64 {
 /// Evaluates the table of expectations, reports each miss, and sends the end record.
 fn finish(code: &mut Assembler, last_record: u64) -> u64 {
     let (entry, index) = (rsi, ebx);
-    let start = code.here();
-    code.emit(|a| {
+    let start = code.labelled(|a| {
         a.cli()?;
         a.mov(esi, layout::CHECKS.start as u32 + 8)?;
         a.xor(MISSES, MISSES)?;
         a.xor(index, index)
     });
-    let next = code.here();
-    code.emit(|a| {
+    let next = code.labelled(|a| {
         a.lea(eax, rbx + Hypercall::End(0).encode())?;
         a.cmp(index, dword_ptr(layout::CHECKS.start))?;
         a.je(last_record)?;
@@ -192,22 +189,19 @@ fn interrupt_entries(code: &mut Assembler, last_record: u64) -> Vec<(u8, u64)> {
 
 /// Goes on at [`RESUME`], or ends the payload if no exception was allowed for.
 fn exception(code: &mut Assembler, last_record: u64) -> u64 {
-    let unexpected = code.here();
-    code.emit(|a| {
+    let unexpected = code.labelled(|a| {
         a.mov(rax, qword_ptr(rsp))?;
         a.mov(slot(protocol::EXCEPTION_ADDRESS), rax)?;
         a.xor(MISSES, MISSES)?;
         a.lea(eax, FAULT + Hypercall::Exception(0).encode())?;
         a.jmp(last_record)
     });
-    let start = code.here();
-    code.emit(|a| {
+    code.labelled(|a| {
         a.test(RESUME, RESUME)?;
         a.je(unexpected)?;
         a.mov(qword_ptr(rsp), r14)?;
         a.iretq()
-    });
-    start
+    })
 }
 
 /// Counts the interrupt in `count` and calls the case's handler, if it has one.

@@ -194,9 +194,10 @@ impl Script {
             None
         } else if matches!(self.early_steps.first(), Some(SetEventFilter { .. })) {
             Some(Sharing::OwnFilter)
+        } else if has(|step| matches!(step, SetEventFilter { .. } | SetEventFilterWhileRunning { .. })) {
+            None
         } else {
-            let filters = has(|step| matches!(step, SetEventFilter { .. } | SetEventFilterWhileRunning { .. }));
-            (!filters).then_some(Sharing::Plain)
+            Some(Sharing::Plain)
         }
     }
 }

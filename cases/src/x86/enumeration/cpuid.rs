@@ -24,19 +24,14 @@ fn event_mask_reads_back(pmu: &Pmu, g: &mut Guest) {
 /// PDCM is set just where the VMM gave IA32_PERF_CAPABILITIES, with a PMU or without one.
 #[case(needs = [needs::INTEL], sweep = sweep::version_zero_and_pdcm, sees_claimed_cpuid)]
 fn pdcm_reads_back(pmu: &Pmu, g: &mut Guest) {
-    let mask = cpuid::PDCM.mask.into();
-    let flag = g.cpuid(cpuid::PDCM.id.leaf, 0)[cpuid::PDCM.register].masked(mask).named("CPUID's PDCM bit");
-    flag.expect_eq(if pmu.capabilities.is_some() { mask } else { 0 }, basis::FEATURE_MSRS);
+    expect_flag(g, cpuid::PDCM, "CPUID's PDCM bit", pmu.capabilities.is_some(), basis::FEATURE_MSRS);
 }
 
 /// Leaf 0x23 exists only where leaf 7 says so. Its bitmaps set a bit for what is there, and hold every counter and
 /// event of leaf 0xA.
 #[case(needs = [needs::INTEL], sweep = sweep::versions)]
 fn extended_leaf_includes_leaf_0xa(pmu: &Pmu, g: &mut Guest) {
-    let flag = cpuid::HAS_EXTENDED;
-    let enumerated = g.cpuid(flag.id.leaf, flag.id.subleaf)[flag.register].masked(flag.mask.into());
-    let wanted = if pmu.extended.is_some() { flag.mask.into() } else { 0 };
-    enumerated.named("leaf 7's flag for leaf 0x23").expect_eq(wanted, basis::EXTENDED_LEAF);
+    expect_flag(g, cpuid::HAS_EXTENDED, "leaf 7's flag for leaf 0x23", pmu.extended.is_some(), basis::EXTENDED_LEAF);
     let Some(leaf) = pmu.extended else { return };
     let basic = Pmu { extended: None, ..pmu.clone() };
     let [counters, events] = [cpuid::EXTENDED_COUNTERS, cpuid::EXTENDED_EVENTS].map(|id| g.cpuid(id.leaf, id.subleaf));
@@ -55,8 +50,9 @@ fn extended_leaf_includes_leaf_0xa(pmu: &Pmu, g: &mut Guest) {
 const FEATURE_FLAGS: Basis =
     Basis::Architecture("AMD APM vol. 3, appendix E, CPUID functions 8000_0001h and 8000_0022h");
 
-fn read_flag(g: &mut Guest, flag: Flag, name: &str) -> Value {
-    g.cpuid(flag.id.leaf, 0)[flag.register].masked(flag.mask.into()).named(name)
+fn expect_flag(g: &mut Guest, flag: Flag, name: &str, is_set: bool, basis: Basis) -> Check {
+    let bit = g.cpuid(flag.id.leaf, flag.id.subleaf)[flag.register].masked(flag.mask.into()).named(name);
+    bit.expect_eq(if is_set { flag.mask.into() } else { 0 }, basis)
 }
 
 /// Intel's leaf 0xA is zero as the hypervisor offers it, and PerfMonV2 comes only with the counters that it controls.
@@ -74,7 +70,7 @@ fn amd_cpuid_is_consistent(pmu: &Pmu, g: &mut Guest) {
     ];
     let is_vmm = g.platform().foreign_vmm;
     for (flag, name, is_set) in flags {
-        let bit = read_flag(g, flag, name).expect_eq(if is_set { flag.mask.into() } else { 0 }, FEATURE_FLAGS);
+        let bit = expect_flag(g, flag, name, is_set, FEATURE_FLAGS);
         bit.bug_if(is_vmm && needs_extension, &bugs::QEMU_PERFMON_V2_ALONE, 0);
     }
 }

@@ -33,9 +33,11 @@ fn file(pmu: &Pmu, g: &mut Guest, event: &FileEvent) {
     }
     g.context(&event.name);
     // No LBR is recording here.
-    let must_count = known.is_some_and(|known| known != Event::LbrInserts);
-    for round in if must_count { rounds(g, countings) } else { vec![countings] } {
-        for gain in run(pmu, g, &round).iter().filter(|_| must_count) {
+    if known.is_none_or(|known| known == Event::LbrInserts) {
+        return drop(run(pmu, g, &countings));
+    }
+    for round in rounds(g, countings) {
+        for gain in run(pmu, g, &round) {
             gain.expect_at_least(1, basis::EVENTS);
         }
     }
@@ -46,8 +48,8 @@ fn file(pmu: &Pmu, g: &mut Guest, event: &FileEvent) {
 fn run(pmu: &Pmu, g: &mut Guest, countings: &[Counting]) -> Vec<Value> {
     let switch = |g: &mut Guest, on: bool| {
         if pmu.has_global_registers() {
-            let counters = countings.iter().map(|counting| counting.counter).filter(|_| on);
-            g.wrmsr(pmu.global_control_msr(), Global::of(counters));
+            let counters = countings.iter().map(|counting| counting.counter);
+            g.wrmsr(pmu.global_control_msr(), if on { Global::of(counters) } else { Global::new() });
         }
     };
     switch(g, false);

@@ -132,7 +132,7 @@ fn fixed_bitmap(pmu: &Pmu, g: &mut Guest) {
         (0..8).chain(pmu.fixed_counters().skip(3).map(|counter| 1 << counter.index())).chain([!pmu.fixed_bits()]);
     for (bitmap, action) in bitmaps.flat_map(|bitmap: u32| [(bitmap, EventFilter::ALLOW), (bitmap, EventFilter::DENY)])
     {
-        let listed = own_events().filter(|_| bitmap.count_ones() % 2 == 1);
+        let listed = if bitmap.count_ones() % 2 == 1 { own_events().collect() } else { Vec::new() };
         install(g, EventFilter::new(action, listed).with_fixed_counters(bitmap));
         g.context(format_args!("with action {action} and the fixed bitmap {bitmap:#x}"));
         Meter::each_round(pmu, g, Counting::fixed(pmu), |g, meter| {

@@ -12,10 +12,7 @@ use super::*;
 fn inner_guest_counts(pmu: &Pmu, g: &mut Guest) {
     L1::start(g).run(g, |g| {
         Meter::each_round(pmu, g, exact_countings(pmu), |g, meter| {
-            let body = |g: &mut Guest| {
-                workload::spin_maybe_emulated(g, 10);
-                workload::spin(g, 1000);
-            };
+            let body = |g: &mut Guest| workload::spin_both_ways(g, 10, 1000);
             // A control window exits by CPUID, which VMX always hands to L1.
             for count in if pmu.is_intel() { meter.window(g, body) } else { meter.measure(g, body) } {
                 let exact = count.expect_exact(g, basis::EVENTS);
@@ -44,10 +41,7 @@ fn counts_across_exits(pmu: &Pmu, g: &mut Guest) {
             g.context(format_args!("with {l2_passes} passes in the inner guest and {l1_passes} outside it"));
             let counts = meter.measure(g, |g| {
                 g.repeat(TRIPS, |g| {
-                    l1.run(g, |g| {
-                        workload::spin_maybe_emulated(g, 2);
-                        workload::spin(g, l2_passes);
-                    });
+                    l1.run(g, |g| workload::spin_both_ways(g, 2, l2_passes));
                     workload::spin(g, l1_passes);
                 })
             });

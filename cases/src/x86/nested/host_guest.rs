@@ -43,8 +43,7 @@ fn four_counters<'a>(pmu: &'a Pmu, g: &mut Guest, event: Event) -> Meter<'a> {
 }
 
 fn short_workload(g: &mut Guest) {
-    workload::spin_maybe_emulated(g, 10);
-    workload::spin(g, 300);
+    workload::spin_both_ways(g, 10, 300);
 }
 
 /// Expects that those of the running `countings` that count in `mode` do so exactly, and that the others stand still.

@@ -23,8 +23,7 @@ fn each_delivery(pmu: &Pmu, g: &mut Guest, check: impl Fn(&mut Guest, &Meter, De
 
 /// How many interrupts L1 has had by the time that it has let any pending one in.
 fn interrupts_by_now(g: &mut Guest, delivery: Delivery) -> Value {
-    g.set_interrupt_flag(true);
-    wait_for_skid(g);
+    let_pmi_in(g);
     g.interrupts(delivery)
 }
 

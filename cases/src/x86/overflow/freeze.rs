@@ -55,8 +55,7 @@ fn interrupt_freezes_counters(pmu: &Pmu, g: &mut Guest) {
         meter.release(g);
     }
     g.wrmsr(msr::DEBUGCTL, 0u64);
-    g.set_interrupt_flag(true);
-    wait_for_skid(g);
+    let_pmi_in(g);
     g.interrupts(Delivery::Vector).expect_eq(1, basis::OVERFLOW);
 }
 

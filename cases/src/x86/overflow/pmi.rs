@@ -64,10 +64,7 @@ fn no_interrupt_without_overflow(pmu: &Pmu, g: &mut Guest) {
         let interrupts = interrupts_during(g, Delivery::Vector, |g| {
             for period in [0, 1 << 30] {
                 meter.arm(g, period);
-                meter.run(g, |g| {
-                    workload::spin_maybe_emulated(g, 2);
-                    workload::spin(g, NATIVE_PERIOD as u32);
-                });
+                meter.run(g, |g| workload::spin_both_ways(g, 2, NATIVE_PERIOD as u32));
             }
             wait_for_skid(g);
         });
@@ -129,10 +126,7 @@ fn interrupt_waits_for_interrupt_flag(pmu: &Pmu, g: &mut Guest) {
             g.context("with interrupts disabled");
             interrupts_during(g, delivery, |g| overflow_once(g, meter)).expect_eq(at_once, basis::LOCAL_VECTOR_TABLE);
             g.context("once interrupts are enabled");
-            let late = interrupts_during(g, delivery, |g| {
-                g.set_interrupt_flag(true);
-                wait_for_skid(g);
-            });
+            let late = interrupts_during(g, delivery, let_pmi_in);
             late.expect_eq(1 - at_once, basis::LOCAL_VECTOR_TABLE);
         });
     }
@@ -148,10 +142,7 @@ fn interrupt_leaves_count_alone(pmu: &Pmu, g: &mut Guest) {
         g.set_interrupt_flag(false);
         meter.arm(g, NATIVE_PERIOD);
         let tally = meter.run(g, |g| workload::spin(g, NATIVE_PERIOD as u32))[0];
-        let interrupts = interrupts_during(g, Delivery::Vector, |g| {
-            g.set_interrupt_flag(true);
-            wait_for_skid(g);
-        });
+        let interrupts = interrupts_during(g, Delivery::Vector, let_pmi_in);
         interrupts.expect_eq(1, basis::OVERFLOW);
         g.rdpmc(counting.counter).expect_within(0..=allowance(g, counting.event, tally), basis::OVERFLOW);
     });
@@ -197,8 +188,7 @@ fn simultaneous(pmu: &Pmu, g: &mut Guest) {
             // The handler's own branches would wrap counters that are armed for emulated ones.
             g.set_interrupt_flag(!g.is_emulated_variant());
             overflow_once(g, meter);
-            g.set_interrupt_flag(true);
-            wait_for_skid(g);
+            let_pmi_in(g);
         });
         interrupts.expect_within(1..=most, basis::OVERFLOW);
         take_status(pmu, g).expect_eq(counters.into(), basis::OVERFLOW);

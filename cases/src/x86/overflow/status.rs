@@ -13,10 +13,7 @@ fn exact_sources(pmu: &Pmu, g: &Guest) -> Vec<Counting> {
 fn wrap_point(pmu: &Pmu, g: &mut Guest) {
     let countings = with_overflow_seen(pmu, g, exact_sources(pmu, g));
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, event, .. }| {
-        let body = |g: &mut Guest| {
-            workload::spin_maybe_emulated(g, 2);
-            workload::spin(g, NATIVE_PERIOD as u32);
-        };
+        let body = |g: &mut Guest| workload::spin_both_ways(g, 2, NATIVE_PERIOD as u32);
         let tally = meter.run(g, body)[0];
         let (events, slack, all_ones) = (tally.of(event), allowance(g, event, tally), pmu.maximum(counter));
         for (period, ends, status) in
@@ -142,10 +139,7 @@ fn rewrite_puts_overflow_off(pmu: &Pmu, g: &mut Guest) {
 fn period_survives_a_pause(pmu: &Pmu, g: &mut Guest) {
     let countings = with_overflow_seen(pmu, g, exact_sources(pmu, g));
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, event, .. }| {
-        let third = |g: &mut Guest| {
-            workload::spin_maybe_emulated(g, 1);
-            workload::spin(g, 3 * NATIVE_PERIOD as u32);
-        };
+        let third = |g: &mut Guest| workload::spin_both_ways(g, 1, 3 * NATIVE_PERIOD as u32);
         let events = meter.run(g, third)[0].of(event);
         meter.arm(g, events * 5 / 2);
         for (run, status) in [("first", 0), ("second", 0), ("third", counter.global_bit())] {

@@ -1,7 +1,7 @@
 //! When a PEBS record is written, and what follows from it.
 
+use super::NEEDS;
 use super::sampler::{Buffer, PERIOD, Sampler, Source, enough_for, pebs};
-use super::{NEEDS, SAMPLING};
 use crate::x86::support::*;
 
 const BUFFER: Basis =
@@ -166,6 +166,6 @@ fn sampling_survives_migration(pmu: &Pmu, g: &mut Guest) {
     // Three quarters of a period are enough only if the counter has kept its half.
     workload::spin(g, PERIOD + 3 * PERIOD / 4);
     sampler.meter.stop(g);
-    sampler.bytes_written(g).expect_eq(3 * sampler.pebs.record_size, SAMPLING);
+    sampler.expect_records(g, 3);
     sampler.release(g);
 }

@@ -43,13 +43,8 @@ fn reset_values(pmu: &Pmu, g: &mut Guest) {
     g.needs_fresh_cpu();
     g.context("after reset");
     for (register, _) in state_registers(pmu) {
-        if register == pmu.global_control_msr() {
-            g.rdmsr(register)
-                .expect_eq(pmu.general_bits().into(), basis::RESET)
-                .bug(&bugs::GLOBAL_CTRL_RESETS_TO_ZERO, 0);
-        } else {
-            g.rdmsr(register).expect_eq(0, basis::RESET);
-        }
+        let check = g.rdmsr(register).expect_eq(reset_value(pmu, register), basis::RESET);
+        check.bug_if(register == pmu.global_control_msr(), &bugs::GLOBAL_CTRL_RESETS_TO_ZERO, 0);
     }
     if pmu.has_global_registers() {
         g.rdmsr(pmu.global_status_msr()).expect_eq(0, basis::RESET);

@@ -126,19 +126,15 @@ fn invert_and_edge(pmu: &Pmu, g: &mut Guest) {
     const IDLE: Basis = Basis::Heuristic("a pass that waits for memory has one run of over 20 cycles without a branch");
     for edge in [false, true] {
         let inverted = |select: EventSelect| select.with_counter_mask(1).with_invert(true).with_edge(edge);
-        Meter::each(
-            pmu,
-            g,
-            Counting::everywhere(pmu, Event::Branches).map(|counting| counting.with(inverted)),
-            |g, meter, _| {
-                let count = meter.window(g, |g| workload::loads(g, PASSES as u32, true)).remove(0).value;
-                if edge {
-                    count.named("the count with invert and edge").expect_within(PASSES / 2..=2 * PASSES, IDLE);
-                } else {
-                    count.named("the count with invert").expect_at_least(20 * PASSES, IDLE);
-                }
-            },
-        );
+        let countings = Counting::everywhere(pmu, Event::Branches).map(|counting| counting.with(inverted));
+        Meter::each(pmu, g, countings, |g, meter, _| {
+            let count = meter.window(g, |g| workload::loads(g, PASSES as u32, true)).remove(0).value;
+            if edge {
+                count.named("the count with invert and edge").expect_within(PASSES / 2..=2 * PASSES, IDLE);
+            } else {
+                count.named("the count with invert").expect_at_least(20 * PASSES, IDLE);
+            }
+        });
     }
 }
 

@@ -49,7 +49,12 @@ fn transaction_bits_outside_transactions(pmu: &Pmu, g: &mut Guest) {
         [plain.with(|select| select.with_in_tx(true)), plain.with(|select| select.with_in_tx_checkpointed(true))];
     Meter::each(pmu, g, countings, |g, meter, Counting { select, .. }| {
         g.context(if select.in_tx() { "with IN_TX" } else { "with IN_TXCP" });
-        meter.measure_one(g, |g| workload::spin(g, 500)).expect_counted_if(g, !select.in_tx(), TRANSACTIONS);
+        let count = meter.measure_one(g, |g| workload::spin(g, 500));
+        if select.in_tx() {
+            count.value.expect_eq(0, TRANSACTIONS);
+        } else {
+            count.expect_exact(g, TRANSACTIONS);
+        }
     });
 }
 

@@ -68,9 +68,7 @@ fn inexact_events_follow_rings(pmu: &Pmu, g: &mut Guest) {
 fn on_exact_counters(pmu: &Pmu, g: &mut Guest, os: bool, user: bool) {
     for event in [Event::Instructions, Event::Branches] {
         let countings = Counting::everywhere(pmu, event).map(|counting| counting.in_rings(os, user));
-        Meter::each_round(pmu, g, countings, |g, meter| {
-            expect_rings(g, meter, os, user);
-        });
+        Meter::each_round(pmu, g, countings, |g, meter| expect_rings(g, meter, os, user));
     }
 }
 
@@ -81,8 +79,8 @@ fn expect_rings(g: &mut Guest, meter: &mut Meter, os: bool, user: bool) {
     let selected = Cell::new(Tally::default());
     let full = meter.measure(g, |g| {
         // Unequal, so that swapped rings show; and a native part, so that an erratum cannot hide the difference.
-        let ring0 = g.tally_of(|g| work(g, 1, 100));
-        let ring3 = g.in_ring3(|g| g.tally_of(|g| work(g, 2, 300)));
+        let ring0 = g.tally_of(|g| workload::spin_both_ways(g, 1, 100));
+        let ring3 = g.in_ring3(|g| g.tally_of(|g| workload::spin_both_ways(g, 2, 300)));
         selected.set(ring0 * os.into() + ring3 * user.into());
     });
     for (full, empty) in full.iter().zip(&empty) {
@@ -92,9 +90,4 @@ fn expect_rings(g: &mut Guest, meter: &mut Meter, os: bool, user: bool) {
             full.value.expect_eq(0, basis::EVENT_SELECT);
         }
     }
-}
-
-fn work(g: &mut Guest, maybe_emulated: u32, native: u32) {
-    workload::spin_maybe_emulated(g, maybe_emulated);
-    workload::spin(g, native);
 }

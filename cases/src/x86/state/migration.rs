@@ -11,9 +11,8 @@ fn registers_survive_migration(pmu: &Pmu, g: &mut Guest) {
     g.context("in the new VM");
     let is_amd_vmm = !pmu.is_intel() && g.platform().foreign_vmm;
     for (register, value) in registers {
-        let after_reset = if register == pmu.global_control_msr() { pmu.general_bits().into() } else { 0 };
         let check = g.rdmsr(register).expect_eq(value, basis::SAVE_AND_RESTORE);
-        check.bug_if(is_amd_vmm, &bugs::QEMU_LOSES_AMD_REGISTERS, after_reset);
+        check.bug_if(is_amd_vmm, &bugs::QEMU_LOSES_AMD_REGISTERS, reset_value(pmu, register));
     }
     if let Some(before) = misc_enable {
         g.rdmsr(msr::MISC_ENABLE).since(&before).expect_eq(0, basis::SAVE_AND_RESTORE);
@@ -38,8 +37,7 @@ fn pending_overflow_survives_migration(pmu: &Pmu, g: &mut Guest) {
     overflow_once(g, &meter);
     migrate(g);
     g.context("in the new VM");
-    g.set_interrupt_flag(true);
-    wait_for_skid(g);
+    let_pmi_in(g);
     g.interrupts(Delivery::Vector).expect_eq(1, basis::SAVE_AND_RESTORE);
     if pmu.has_global_registers() {
         let counters = meter.global_bits();

@@ -14,13 +14,14 @@ pub fn confined(select: EventSelect, (guest, host): (bool, bool)) -> EventSelect
 #[track_caller]
 pub fn expect_restorable(g: &mut Guest, is_misjudged: impl Fn(bool, Counter) -> bool) {
     let offer = &g.platform().offer;
+    let mut ranges = vec![(msr::AMD_LEGACY_CTL, false), (msr::AMD_LEGACY_CTR, false)];
+    if offer.amd.core_extension {
+        ranges.extend([(msr::AMD_CTL, true), (msr::AMD_CTR, true)]);
+    }
     let mut registers = Vec::new();
     for counter in offer.general_counters() {
-        let legacy = [msr::AMD_LEGACY_CTL, msr::AMD_LEGACY_CTR].map(|range| (range, false));
-        let extended = [msr::AMD_CTL, msr::AMD_CTR].map(|range| (range, true));
-        let ranges = legacy.into_iter().chain(extended.into_iter().filter(|_| offer.amd.core_extension));
-        let ranges = ranges.filter(|(range, _)| counter.index() < range.length);
-        registers.extend(ranges.map(|(range, extended)| (range.at(counter.index()), is_misjudged(extended, counter))));
+        let ranges = ranges.iter().filter(|(range, _)| counter.index() < range.length);
+        registers.extend(ranges.map(|&(range, extended)| (range.at(counter.index()), is_misjudged(extended, counter))));
     }
     if offer.has_global_registers() {
         registers.extend([msr::AMD_GLOBAL_CTL, msr::AMD_GLOBAL_STATUS].map(|register| (register, false)));

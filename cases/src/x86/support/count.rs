@@ -68,8 +68,9 @@ impl Count {
         let event = self.counting.event;
         let (wanted, slack) = (self.tally.of(event), allowance(g, event, self.tally));
         let check = self.value.expect_within(wanted..=wanted + slack, basis);
-        let Some(control) = self.control.as_ref().filter(|_| slack > 0) else {
-            return Exact { check, wanted, slack };
+        let control = match &self.control {
+            Some(control) if slack > 0 => control,
+            _ => return Exact { check, wanted, slack },
         };
         // window - control = wanted - the control's own events, with both sides kept from going below zero.
         let own = g.constant(control.tally.of(event));
@@ -87,16 +88,6 @@ impl Count {
             self.expect_exact(g, basis);
         } else {
             self.value.expect_at_least(1, basis);
-        }
-    }
-
-    /// Expects [`Self::expect_counted`] if `counts`, and otherwise that the counter stood still.
-    #[track_caller]
-    pub fn expect_counted_if(&self, g: &mut Guest, counts: bool, basis: Basis) {
-        if counts {
-            self.expect_counted(g, basis);
-        } else {
-            self.value.expect_eq(0, basis);
         }
     }
 

@@ -40,6 +40,12 @@ pub fn wait_for_skid(g: &mut Guest) {
     workload::spin(g, 500);
 }
 
+/// Enables interrupts, and waits for a PMI that is pending or still on its way.
+pub fn let_pmi_in(g: &mut Guest) {
+    g.set_interrupt_flag(true);
+    wait_for_skid(g);
+}
+
 /// Reads the global status and clears every counter's bit in it.
 pub fn take_status(pmu: &Pmu, g: &mut Guest) -> Value {
     let status = g.rdmsr(pmu.global_status_msr());

@@ -71,6 +71,11 @@ pub fn state_registers(pmu: &Pmu) -> Vec<(Msr, u64)> {
     registers
 }
 
+/// What one of the [`state_registers`] holds after reset.
+pub fn reset_value(pmu: &Pmu, register: Msr) -> u64 {
+    if register == pmu.global_control_msr() { pmu.general_bits().into() } else { 0 }
+}
+
 /// Writes the [`state_registers`], and returns them.
 pub fn write_state(pmu: &Pmu, g: &mut Guest) -> Vec<(Msr, u64)> {
     let registers = state_registers(pmu);

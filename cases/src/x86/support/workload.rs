@@ -15,6 +15,12 @@ pub fn spin_maybe_emulated(g: &mut Guest, branches: u32) {
     g.maybe_emulated(|g| spin(g, branches));
 }
 
+/// A loop that the emulated variant runs under forced emulation, and then one that is always native.
+pub fn spin_both_ways(g: &mut Guest, maybe_emulated: u32, native: u32) {
+    spin_maybe_emulated(g, maybe_emulated);
+    spin(g, native);
+}
+
 /// Many instructions that a CPU can retire in few cycles.
 pub fn independent(g: &mut Guest, passes: u32) {
     g.repeat(passes, |g| {

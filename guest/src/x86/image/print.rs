@@ -64,8 +64,7 @@ impl Printer {
         let character = character(code, send, line, store.text(log::TAG));
         let digits = digits(code, character, store.text("0123456789abcdef"));
         let (shortest, gap) = (shortest(code, digits), gap(code, character));
-        let number = code.here();
-        code.emit(|a| a.call(shortest).and_then(|()| a.jmp(gap)));
+        let number = code.labelled(|a| a.call(shortest).and_then(|()| a.jmp(gap)));
         Self {
             serial,
             words: each_character(code, character),
@@ -127,8 +126,7 @@ fn wait_for(code: &mut Assembler, serial: Serial, bit: u32) {
 
 /// Sends AL and keeps all registers. Under a VMM each look at the status is an exit, so it looks once for a FIFO-full.
 fn send(code: &mut Assembler, serial: Serial) -> u64 {
-    let start = code.here();
-    code.emit(|a| {
+    let start = code.labelled(|a| {
         a.push(rdx)?;
         a.cmp(dword_ptr(UART_ROOM), 0)
     });
@@ -153,21 +151,17 @@ fn send(code: &mut Assembler, serial: Serial) -> u64 {
 
 /// Calls `routine` for each character of the text at RSI.
 fn each_character(code: &mut Assembler, routine: u64) -> u64 {
-    let next = code.here();
-    code.emit(|a| a.call(routine));
-    let start = code.here();
-    code.emit(|a| {
+    let next = code.labelled(|a| a.call(routine));
+    code.labelled(|a| {
         a.lodsb()?;
         a.test(al, al)?;
         a.jne(next)?;
         a.ret()
-    });
-    start
+    })
 }
 
 fn character(code: &mut Assembler, send: u64, line: u64, tag: u64) -> u64 {
-    let start = code.here();
-    code.emit(|a| {
+    let start = code.labelled(|a| {
         a.movzx(eax, al)?;
         a.cmp(dword_ptr(COLUMN), 0)
     });
@@ -205,8 +199,7 @@ fn character(code: &mut Assembler, send: u64, line: u64, tag: u64) -> u64 {
 }
 
 fn digits(code: &mut Assembler, character: u64, alphabet: u64) -> u64 {
-    let start = code.here();
-    code.emit(|a| a.shl(ecx, 2));
+    let start = code.labelled(|a| a.shl(ecx, 2));
     let next = code.here();
     code.emit(|a| {
         a.sub(ecx, 4)?;
@@ -224,40 +217,34 @@ fn digits(code: &mut Assembler, character: u64, alphabet: u64) -> u64 {
 
 /// Adds RDX without leading zeros.
 fn shortest(code: &mut Assembler, digits: u64) -> u64 {
-    let start = code.here();
-    code.emit(|a| {
+    code.labelled(|a| {
         a.mov(rcx, rdx)?;
         a.or(rcx, 1)?;
         a.bsr(rcx, rcx)?;
         a.shr(ecx, 2)?;
         a.inc(ecx)?;
         a.jmp(digits)
-    });
-    start
+    })
 }
 
 /// Ends a word, and the line too if it is full.
 fn gap(code: &mut Assembler, character: u64) -> u64 {
     const FULL: u32 = 72;
-    let start = code.here();
-    code.emit(|a| {
+    code.labelled(|a| {
         a.mov(al, u32::from(b' '))?;
         a.cmp(dword_ptr(COLUMN), FULL)?;
         a.jb(character)?;
         a.mov(al, u32::from(b'\n'))?;
         a.jmp(character)
-    });
-    start
+    })
 }
 
 fn numbers(code: &mut Assembler, character: u64, shortest: u64, gap: u64) -> u64 {
     let (left, at, equal) = (r8d, r9, r10d);
-    let start = code.here();
-    code.emit(|a| a.test(left, left));
+    let start = code.labelled(|a| a.test(left, left));
     code.jump_over(Code::Jne_rel32_64, |code| code.emit(|a| a.ret()));
     code.emit(|a| a.mov(rdx, qword_ptr(at)).and_then(|()| a.xor(equal, equal)));
-    let same = code.here();
-    code.emit(|a| {
+    let same = code.labelled(|a| {
         a.inc(equal)?;
         a.add(at, 8)?;
         a.dec(left)
@@ -277,8 +264,7 @@ fn numbers(code: &mut Assembler, character: u64, shortest: u64, gap: u64) -> u64
 }
 
 fn seal(code: &mut Assembler, character: u64, digits: u64) -> u64 {
-    let start = code.here();
-    code.emit(|a| {
+    code.labelled(|a| {
         a.mov(edx, dword_ptr(CHECKSUM))?;
         a.mov(al, u32::from(log::SEAL))?;
         a.call(character)?;
@@ -289,6 +275,5 @@ fn seal(code: &mut Assembler, character: u64, digits: u64) -> u64 {
         // The seal is no part of what is summed.
         a.mov(dword_ptr(CHECKSUM), edx)?;
         a.ret()
-    });
-    start
+    })
 }

@@ -55,8 +55,7 @@ pub(super) fn assemble(store: &mut Store, serial: Serial, steps: &[Step]) -> u64
         shut_down: shut_down(code, &print),
         print,
     };
-    let start = code.here();
-    code.emit(|a| a.mov(qword_ptr(variable::PAUSE), pause as i32));
+    let start = code.labelled(|a| a.mov(qword_ptr(variable::PAUSE), pause as i32));
     routines.print.start(code);
     steps.iter().for_each(|step| step.assemble(code, &routines));
 
@@ -104,8 +103,7 @@ impl Step {
 
 /// Copies the payload whose list is at RBX into place and runs it. Returns its last record in EAX, and [`MISSES`].
 fn launch(code: &mut Assembler) -> u64 {
-    let back = code.here();
-    code.emit(|a| {
+    let back = code.labelled(|a| {
         a.cli()?;
         a.mov(rsp, qword_ptr(variable::SAVED_STACK))?;
         // A counter may still be running. Its interrupts must leave the observations as the payload judged them.
@@ -117,8 +115,7 @@ fn launch(code: &mut Assembler) -> u64 {
         a.cld()?;
         a.ret()
     });
-    let start = code.here();
-    code.emit(|a| {
+    let start = code.labelled(|a| {
         a.mov(qword_ptr(variable::SAVED_STACK), rsp)?;
         a.mov(edi, layout::RESULTS.start as u32)?;
         a.mov(ecx, dword_ptr(rbx))?;
@@ -173,8 +170,7 @@ fn observations(code: &mut Assembler, print: &Printer) -> u64 {
 
 /// Adds the registers of leaf EAX, subleaf ECX.
 fn cpuid_registers(store: &mut Store, code: &mut Assembler, print: &Printer) -> u64 {
-    let start = code.here();
-    code.emit(|a| {
+    code.labelled(|a| {
         a.cpuid()?;
         [rdx, rcx, rbx, rax].into_iter().try_for_each(|register| a.push(register))?;
         for name in ["eax=0x", " ebx=0x", " ecx=0x", " edx=0x"] {
@@ -186,14 +182,12 @@ fn cpuid_registers(store: &mut Store, code: &mut Assembler, print: &Printer) -> 
         }
         a.mov(al, u32::from(b'\n'))?;
         a.jmp(print.character)
-    });
-    start
+    })
 }
 
 /// Adds IA32_PERF_CAPABILITIES if CPUID has it. If it faults all the same, it reads as zero and a case says so.
 fn capabilities(store: &mut Store, code: &mut Assembler, print: &Printer) -> u64 {
-    let start = code.here();
-    code.emit(|a| {
+    let start = code.labelled(|a| {
         a.mov(eax, cpuid::PDCM.id.leaf)?;
         a.cpuid()?;
         a.test(ecx, cpuid::PDCM.mask)
@@ -223,8 +217,7 @@ fn capabilities(store: &mut Store, code: &mut Assembler, print: &Printer) -> u64
 
 /// Stands in for a host step, inside a payload. It changes only scratch registers.
 fn pause(store: &mut Store, code: &mut Assembler, print: &Printer) -> u64 {
-    let start = code.here();
-    code.emit(|a| {
+    let start = code.labelled(|a| {
         a.mov(esi, store.text(&format!("{}\r\n", log::PAUSED)) as u32)?;
         a.call(print.line)
     });

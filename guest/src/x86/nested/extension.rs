@@ -3,7 +3,7 @@
 use iced_x86::code_asm::*;
 use pmucheck_profiles::Msr;
 
-use super::ending::{Access, Codes};
+use super::ending::Access;
 use crate::x86::layout::{self, selector};
 use crate::x86::{Guest, Tally};
 
@@ -72,8 +72,6 @@ pub(super) trait Extension {
     /// Enters L2 at `body`, and leaves the code of what ended its run in EAX.
     /// Returns what retires in L2.
     fn round_trip<'a>(&self, g: &mut Guest<'a>, body: Body<'_, 'a>) -> Tally;
-
-    fn endings(&self) -> &'static Codes;
 }
 
 /// Appends an instruction that enters or leaves L2, and tallies it as an exit that retires `instructions`.

@@ -26,6 +26,7 @@ const ENTRY_AND_EXIT: Basis = Basis::Architecture(
 
 pub struct L1 {
     extension: Box<dyn Extension>,
+    endings: &'static ending::Codes,
     controls: Controls,
 }
 
@@ -35,11 +36,11 @@ impl L1 {
     pub fn start(g: &mut Guest) -> Self {
         g.needs_nested();
         g.needs_fresh_cpu();
-        let extension: Box<dyn Extension> = match g.platform().offer.is_intel() {
-            true => Box::new(vmx::Vmx::start(g)),
-            false => Box::new(svm::Svm::start(g)),
+        let (extension, endings): (Box<dyn Extension>, _) = match g.platform().offer.is_intel() {
+            true => (Box::new(vmx::Vmx::start(g)), &ending::VMX),
+            false => (Box::new(svm::Svm::start(g)), &ending::SVM),
         };
-        let mut l1 = Self { extension, controls: Controls::default() };
+        let mut l1 = Self { extension, endings, controls: Controls::default() };
         l1.configure(g, Controls::default());
         l1.run(g, |_| ());
         l1
@@ -84,7 +85,7 @@ impl L1 {
 
     /// An L2 that got to its end gives the fault that it took on the way, if any.
     fn observe_ending(&self, g: &mut Guest, name: impl Display) -> L2Run {
-        let codes = self.extension.endings();
+        let codes = self.endings;
         g.native_asm(|a| {
             a.cmp(eax, codes.call as u32)?;
             a.cmove(rax, FAULT)

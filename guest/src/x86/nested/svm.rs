@@ -4,7 +4,7 @@ use iced_x86::Code;
 use iced_x86::code_asm::*;
 use pmucheck_profiles::{Msr, msr};
 
-use super::ending::{self, Access, Codes};
+use super::ending::{self, Access};
 use super::extension::{Body, Controls, Extension, PAGE, Segment, transition};
 use crate::x86::layout::{self, EFER_SVME};
 use crate::x86::{Guest, Tally};
@@ -155,9 +155,5 @@ impl Extension for Svm {
             a.add(eax, ending::SVM_EXIT as u32)
         });
         entry + retired
-    }
-
-    fn endings(&self) -> &'static Codes {
-        &ending::SVM
     }
 }

@@ -14,28 +14,15 @@ impl Field {
     pub const EXIT_CONTROLS: Self = Self(0x400c);
     pub const ENTRY_CONTROLS: Self = Self(0x4012);
     pub const MSR_BITMAP: Self = Self(0x2004);
-    pub const EXCEPTION_BITMAP: Self = Self(0x4004);
-    pub const PAGE_FAULT_MASK: Self = Self(0x4006);
-    pub const PAGE_FAULT_MATCH: Self = Self(0x4008);
-    pub const CR3_TARGET_COUNT: Self = Self(0x400a);
-    pub const EXIT_MSR_STORE_COUNT: Self = Self(0x400e);
-    pub const EXIT_MSR_LOAD_COUNT: Self = Self(0x4010);
-    pub const ENTRY_MSR_LOAD_COUNT: Self = Self(0x4014);
-    pub const ENTRY_INTERRUPTION: Self = Self(0x4016);
-    pub const CR0_MASK: Self = Self(0x6000);
-    pub const CR4_MASK: Self = Self(0x6002);
 
     pub const INSTRUCTION_ERROR: Self = Self(0x4400);
     pub const EXIT_REASON: Self = Self(0x4402);
 
     pub const LINK_POINTER: Self = Self(0x2800);
-    pub const GUEST_DEBUGCTL: Self = Self(0x2802);
     pub const GUEST_PERF_GLOBAL_CTRL: Self = Self(0x2808);
     pub const GUEST_GDT_LIMIT: Self = Self(0x4810);
     pub const GUEST_IDT_LIMIT: Self = Self(0x4812);
     pub const GUEST_INTERRUPTIBILITY: Self = Self(0x4824);
-    pub const GUEST_ACTIVITY: Self = Self(0x4826);
-    pub const GUEST_SYSENTER_CS: Self = Self(0x482a);
     pub const GUEST_CR0: Self = Self(0x6800);
     pub const GUEST_CR3: Self = Self(0x6802);
     pub const GUEST_CR4: Self = Self(0x6804);
@@ -45,31 +32,49 @@ impl Field {
     pub const GUEST_RSP: Self = Self(0x681c);
     pub const GUEST_RIP: Self = Self(0x681e);
     pub const GUEST_RFLAGS: Self = Self(0x6820);
-    pub const GUEST_PENDING_DEBUG: Self = Self(0x6822);
-    pub const GUEST_SYSENTER_ESP: Self = Self(0x6824);
-    pub const GUEST_SYSENTER_EIP: Self = Self(0x6826);
 
-    pub const HOST_ES: Self = Self(0xc00);
     pub const HOST_CS: Self = Self(0xc02);
     pub const HOST_SS: Self = Self(0xc04);
-    pub const HOST_DS: Self = Self(0xc06);
-    pub const HOST_FS: Self = Self(0xc08);
-    pub const HOST_GS: Self = Self(0xc0a);
     pub const HOST_TR: Self = Self(0xc0c);
     pub const HOST_PERF_GLOBAL_CTRL: Self = Self(0x2c04);
-    pub const HOST_SYSENTER_CS: Self = Self(0x4c00);
     pub const HOST_CR0: Self = Self(0x6c00);
     pub const HOST_CR3: Self = Self(0x6c02);
     pub const HOST_CR4: Self = Self(0x6c04);
-    pub const HOST_FS_BASE: Self = Self(0x6c06);
-    pub const HOST_GS_BASE: Self = Self(0x6c08);
     pub const HOST_TR_BASE: Self = Self(0x6c0a);
     pub const HOST_GDT_BASE: Self = Self(0x6c0c);
     pub const HOST_IDT_BASE: Self = Self(0x6c0e);
-    pub const HOST_SYSENTER_ESP: Self = Self(0x6c10);
-    pub const HOST_SYSENTER_EIP: Self = Self(0x6c12);
     pub const HOST_RSP: Self = Self(0x6c14);
     pub const HOST_RIP: Self = Self(0x6c16);
+}
+
+/// The fields that L1 only clears: one that has never been written holds no defined value.
+#[derive(Clone, Copy, strum::VariantArray)]
+pub enum ZeroField {
+    ExceptionBitmap = 0x4004,
+    PageFaultMask = 0x4006,
+    PageFaultMatch = 0x4008,
+    Cr3TargetCount = 0x400a,
+    ExitMsrStoreCount = 0x400e,
+    ExitMsrLoadCount = 0x4010,
+    EntryMsrLoadCount = 0x4014,
+    EntryInterruption = 0x4016,
+    Cr0Mask = 0x6000,
+    Cr4Mask = 0x6002,
+    GuestDebugctl = 0x2802,
+    GuestActivity = 0x4826,
+    GuestPendingDebug = 0x6822,
+    GuestSysenterCs = 0x482a,
+    GuestSysenterEsp = 0x6824,
+    GuestSysenterEip = 0x6826,
+    HostEs = 0xc00,
+    HostDs = 0xc06,
+    HostFs = 0xc08,
+    HostGs = 0xc0a,
+    HostFsBase = 0x6c06,
+    HostGsBase = 0x6c08,
+    HostSysenterCs = 0x4c00,
+    HostSysenterEsp = 0x6c10,
+    HostSysenterEip = 0x6c12,
 }
 
 pub mod pin {

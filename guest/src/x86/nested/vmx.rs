@@ -5,10 +5,11 @@ use std::cell::Cell;
 use iced_x86::Code;
 use iced_x86::code_asm::*;
 use pmucheck_profiles::Msr;
+use strum::VariantArray;
 
-use super::ending::{self, Access, Codes};
+use super::ending::{self, Access};
 use super::extension::{Body, Controls, Extension, PAGE, Segment, transition};
-use super::vmcs::{self, Field, SegmentRegister, entry, exit, pin, processor};
+use super::vmcs::{self, Field, SegmentRegister, ZeroField, entry, exit, pin, processor};
 use crate::Value;
 use crate::x86::layout::{self, selector};
 use crate::x86::{Guest, Tally};
@@ -46,35 +47,6 @@ const FIXED_FIELDS: &[(Field, u64)] = &[
     (Field::HOST_IDT_BASE, layout::IDT),
 ];
 
-/// A field that has never been written holds no defined value.
-const ZERO_FIELDS: &[Field] = &[
-    Field::EXCEPTION_BITMAP,
-    Field::PAGE_FAULT_MASK,
-    Field::PAGE_FAULT_MATCH,
-    Field::CR3_TARGET_COUNT,
-    Field::EXIT_MSR_STORE_COUNT,
-    Field::EXIT_MSR_LOAD_COUNT,
-    Field::ENTRY_MSR_LOAD_COUNT,
-    Field::ENTRY_INTERRUPTION,
-    Field::CR0_MASK,
-    Field::CR4_MASK,
-    Field::GUEST_DEBUGCTL,
-    Field::GUEST_ACTIVITY,
-    Field::GUEST_PENDING_DEBUG,
-    Field::GUEST_SYSENTER_CS,
-    Field::GUEST_SYSENTER_ESP,
-    Field::GUEST_SYSENTER_EIP,
-    Field::HOST_ES,
-    Field::HOST_DS,
-    Field::HOST_FS,
-    Field::HOST_GS,
-    Field::HOST_FS_BASE,
-    Field::HOST_GS_BASE,
-    Field::HOST_SYSENTER_CS,
-    Field::HOST_SYSENTER_ESP,
-    Field::HOST_SYSENTER_EIP,
-];
-
 pub struct Vmx {
     msr_bitmap: u64,
     /// For each of [`CONTROLS`].
@@ -100,7 +72,7 @@ impl Vmx {
         });
 
         FIXED_FIELDS.iter().for_each(|&(field, value)| vmcs::write(g, field, value));
-        ZERO_FIELDS.iter().for_each(|&field| vmcs::write(g, field, 0));
+        ZeroField::VARIANTS.iter().for_each(|&field| vmcs::write(g, Field(field as u32), 0));
         vmcs::write(g, Field::MSR_BITMAP, msr_bitmap);
         use SegmentRegister::{Ds, Es, Fs, Gs, Ldtr, Tr};
         for register in [Es, Ds, Fs, Gs, Ldtr] {
@@ -179,9 +151,5 @@ impl Extension for Vmx {
             a.add(eax, edx)
         });
         retired
-    }
-
-    fn endings(&self) -> &'static Codes {
-        &ending::VMX
     }
 }
