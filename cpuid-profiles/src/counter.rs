@@ -1,10 +1,10 @@
 //! Names for the counters of a core PMU.
 
-use std::fmt;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display)]
 pub enum Counter {
+    #[strum(to_string = "gp{0}")]
     General(u8),
+    #[strum(to_string = "fixed{0}")]
     Fixed(u8),
 }
 
@@ -24,11 +24,5 @@ impl Counter {
             Self::General(index) => 1 << index,
             Self::Fixed(index) => 1 << (32 + index),
         }
-    }
-}
-
-impl fmt::Display for Counter {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}{}", if self.is_fixed() { "fixed" } else { "gp" }, self.index())
     }
 }

@@ -1,7 +1,6 @@
 //! The CPUID leaves that describe a PMU (Intel SDM vol. 2A, "CPUID"; AMD APM vol. 3, appendix E).
 
 use std::fmt;
-use std::str::FromStr;
 
 /// EAX, EBX, ECX and EDX.
 pub type Registers = [u32; 4];
@@ -35,15 +34,12 @@ pub const AMD_PERFMON: LeafId = LeafId::new(0x8000_0022, 0);
 impl LeafId {
     /// The subleaf is dropped unless it selects something in a leaf that concerns the PMU.
     pub const fn new(leaf: u32, subleaf: u32) -> Self {
-        Self { leaf, subleaf: if Self::takes_subleaf(leaf) { subleaf } else { 0 } }
-    }
-
-    const fn takes_subleaf(leaf: u32) -> bool {
-        matches!(leaf, 7 | 0x23)
+        let id = Self { leaf, subleaf };
+        if id.has_subleaves() { id } else { Self { leaf, subleaf: 0 } }
     }
 
     pub const fn has_subleaves(self) -> bool {
-        Self::takes_subleaf(self.leaf)
+        matches!(self.leaf, 7 | 0x23)
     }
 
     /// The leaf whose EAX says how far this one's range goes.
@@ -56,15 +52,6 @@ impl fmt::Display for LeafId {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{:#x}", self.leaf)?;
         if self.has_subleaves() { write!(f, ".{}", self.subleaf) } else { Ok(()) }
-    }
-}
-
-impl FromStr for LeafId {
-    type Err = std::num::ParseIntError;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (leaf, subleaf) = text.split_once('.').unwrap_or((text, "0"));
-        Ok(Self::new(u32::from_str_radix(leaf.trim_start_matches("0x"), 16)?, subleaf.parse()?))
     }
 }
 

@@ -113,7 +113,7 @@ impl<F: Fn(u32, u32) -> Registers> InRange<F> {
             let layouts = [ArchLbrEax::LAYOUT, ArchLbrEbx::LAYOUT, ArchLbrEcx::LAYOUT];
             return Some(Lbr::Architectural(std::array::from_fn(|at| leaf[at] & layouts[at].defined_bits() as u32)));
         }
-        LegacyLbr::of(signature).filter(|_| capabilities.lbr_format() != 0).map(Lbr::Legacy)
+        if capabilities.lbr_format() == 0 { None } else { LegacyLbr::of(signature).map(Lbr::Legacy) }
     }
 
     /// Where leaf 0x23 lacks a subleaf, what leaf 0xA says (in `basic`) still holds.

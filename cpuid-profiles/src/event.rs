@@ -1,30 +1,14 @@
 //! The 13 architectural events (Intel SDM vol. 3B, "Pre-defined Architectural Performance Events").
 
-use serde::{Deserialize, Serialize};
-use strum::{Display, EnumString, FromRepr, IntoStaticStr, VariantArray};
+use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 
 use crate::registers::{AmdEventSelect, EventSelect};
 use crate::{Counter, Vendor};
 
 /// An architectural event. Its discriminant is its bit in CPUID.0xA:EBX.
 #[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    Display,
-    EnumString,
-    FromRepr,
-    IntoStaticStr,
-    VariantArray,
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display, EnumString, IntoStaticStr, VariantArray,
 )]
-#[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case", ascii_case_insensitive)]
 pub enum Event {
     CoreCycles,

@@ -1,5 +1,7 @@
 //! From a [`Pmu`] to CPUID leaves.
 
+use std::collections::BTreeMap;
+
 use crate::cpuid::{self, AmdPerfmonEbx, EAX, Flag, LeafId, PerfmonEax, PerfmonEdx, Registers};
 use crate::{Lbr, Pmu, Vendor};
 
@@ -7,12 +9,11 @@ use crate::{Lbr, Pmu, Vendor};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Leaves {
     vendor: Vendor,
-    patches: Vec<Patch>,
+    patches: BTreeMap<LeafId, Patch>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct Patch {
-    id: LeafId,
     mask: Registers,
     value: Registers,
     /// For a leaf whose EAX is a maximum: what it has to reach.
@@ -24,8 +25,7 @@ impl Leaves {
     ///
     /// The vendor stays the CPU's. So does the signature, if the PMU's is zero.
     pub fn apply(&self, leaf: u32, subleaf: u32, own: Registers) -> Registers {
-        let id = LeafId::new(leaf, subleaf);
-        let Some(patch) = self.patches.iter().find(|patch| patch.id == id) else {
+        let Some(patch) = self.patches.get(&LeafId::new(leaf, subleaf)) else {
             return if leaf == cpuid::EXTENDED.leaf { [0; 4] } else { own };
         };
         let mut registers: Registers = std::array::from_fn(|at| own[at] & !patch.mask[at] | patch.value[at]);
@@ -40,19 +40,11 @@ impl Leaves {
 
     /// The leaves that a table of CPUID entries, such as KVM's, must have before [`Self::apply`] is mapped over it.
     pub fn required(&self) -> impl Iterator<Item = LeafId> {
-        self.patches.iter().filter(|patch| patch.value != [0; 4] || patch.least_eax > 0).map(|patch| patch.id)
-    }
-
-    fn patch(&mut self, id: LeafId) -> &mut Patch {
-        let at = self.patches.iter().position(|patch| patch.id == id).unwrap_or_else(|| {
-            self.patches.push(Patch { id, mask: [0; 4], value: [0; 4], least_eax: 0 });
-            self.patches.len() - 1
-        });
-        &mut self.patches[at]
+        self.patches.iter().filter(|(_, patch)| patch.value != [0; 4] || patch.least_eax > 0).map(|(id, _)| *id)
     }
 
     fn set(&mut self, id: LeafId, mask: Registers, value: Registers) {
-        let patch = self.patch(id);
+        let patch = self.patches.entry(id).or_default();
         patch.mask = std::array::from_fn(|at| patch.mask[at] | mask[at]);
         patch.value = std::array::from_fn(|at| patch.value[at] | value[at]);
         if value != [0; 4] {
@@ -64,7 +56,7 @@ impl Leaves {
     }
 
     fn raise(&mut self, id: LeafId, maximum: u32) {
-        let patch = self.patch(id);
+        let patch = self.patches.entry(id).or_default();
         patch.least_eax = patch.least_eax.max(maximum);
     }
 
@@ -136,7 +128,7 @@ impl Leaves {
 impl Pmu {
     /// The CPUID that claims this PMU, contradictions included.
     pub fn leaves(&self) -> Leaves {
-        let mut leaves = Leaves { vendor: self.vendor, patches: Vec::with_capacity(12) };
+        let mut leaves = Leaves { vendor: self.vendor, patches: BTreeMap::new() };
         if self.signature.0 != 0 {
             leaves.set(cpuid::FEATURES, [u32::MAX, 0, 0, 0], [self.signature.0, 0, 0, 0]);
         }

@@ -17,8 +17,8 @@ impl Pmu {
         let capabilities = self.capabilities.zip(offer.capabilities).map(|(asked, offered)| common(asked, offered));
         let has_lbr = self.lbr_stack().is_some() && self.lbr == offer.lbr && self.has_lbr_format_of(offer);
         let mut general = self.general.within(offer.general);
-        let core_extension = self.amd.core_extension && offer.amd.core_extension;
-        if !offer.is_intel() && !core_extension {
+        let amd = self.amd.within(offer.amd);
+        if !offer.is_intel() && !amd.core_extension {
             general.count = general.count.min(4);
         }
         Pmu {
@@ -33,17 +33,8 @@ impl Pmu {
             capabilities: capabilities.map(|both| if has_lbr { both } else { both.with_lbr_format(0) }),
             debug_store: self.debug_store && offer.debug_store,
             tsx: self.tsx && offer.tsx,
-            lbr: self.lbr.filter(|_| has_lbr),
-            amd: AmdFeatures {
-                core_extension,
-                l3_counters: self.amd.l3_counters.min(offer.amd.l3_counters),
-                fabric_counters: self.amd.fabric_counters.min(offer.amd.fabric_counters),
-                memory_controller_counters: self
-                    .amd
-                    .memory_controller_counters
-                    .min(offer.amd.memory_controller_counters),
-                lbr_depth: self.amd.lbr_depth.min(offer.amd.lbr_depth),
-            },
+            lbr: if has_lbr { self.lbr } else { None },
+            amd,
             ..identity
         }
     }
@@ -58,6 +49,18 @@ impl Pmu {
 impl Bank {
     fn within(self, offer: Self) -> Self {
         Self { count: self.count.min(offer.count), width: self.width.min(offer.width) }
+    }
+}
+
+impl AmdFeatures {
+    fn within(self, offer: Self) -> Self {
+        Self {
+            core_extension: self.core_extension && offer.core_extension,
+            l3_counters: self.l3_counters.min(offer.l3_counters),
+            fabric_counters: self.fabric_counters.min(offer.fabric_counters),
+            memory_controller_counters: self.memory_controller_counters.min(offer.memory_controller_counters),
+            lbr_depth: self.lbr_depth.min(offer.lbr_depth),
+        }
     }
 }
 

@@ -66,7 +66,7 @@ impl Pebs {
 impl Pmu {
     /// PEBS of formats 1 to 6. Format 0 cannot be told from no PEBS, and format 15 does without the debug store.
     pub fn pebs(&self) -> Option<Pebs> {
-        let capabilities = self.capabilities.filter(|_| self.debug_store && self.exists())?;
+        let capabilities = if self.debug_store && self.exists() { self.capabilities? } else { return None };
         let format = capabilities.pebs_format();
         let (record_size, counters_at, eventing_ip_at, time_stamp_at) = match format {
             1 => (0xb0, 0x90, None, None),

@@ -207,8 +207,9 @@ impl Pmu {
     /// The register that sets status bits: from version 4 on Intel, and with PerfMonV2.
     pub fn status_set_msr(&self) -> Option<Msr> {
         match self.vendor {
-            Vendor::Intel => (self.version >= 4).then_some(msr::GLOBAL_STATUS_SET),
-            Vendor::Amd => self.has_global_registers().then_some(msr::AMD_GLOBAL_STATUS_SET),
+            Vendor::Intel if self.version >= 4 => Some(msr::GLOBAL_STATUS_SET),
+            Vendor::Amd if self.has_global_registers() => Some(msr::AMD_GLOBAL_STATUS_SET),
+            _ => None,
         }
     }
 }

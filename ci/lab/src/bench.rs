@@ -22,11 +22,8 @@ pub fn add(plan: &mut Plan, selftests: &Path) -> Result<()> {
     plan.add(Program::Selftest, peer, &[]).quiet = true;
     for tier in TIERS {
         let report = format!("/tmp/{tier}.json");
-        let task = plan.add(
-            Program::Pmucheck,
-            PMUCHECK,
-            &["run", "--tier", tier, "--jobs", "1", "--format", "json", "--output", &report],
-        );
+        let arguments = ["run", "--tier", tier, "--jobs", "1", "--format", "json", "--output", &report];
+        let task = plan.add(Program::Pmucheck, PMUCHECK, &arguments);
         (task.step.output, task.title, task.quiet) = (Some(report.into()), format!("pmucheck, {tier} tier"), true);
     }
     Ok(())

@@ -84,13 +84,8 @@ impl<'a> Debian<'a> {
         if let Some(mirror) = self.mirror {
             return Ok(Mirrors { main: mirror.to_owned(), security: None });
         }
-        let format = "$(REPO_URI) $(RELEASE) $(COMPONENT)";
-        Mirrors::among(&tool::text(Command::new("apt-get").args([
-            "indextargets",
-            "--no-release-info",
-            "--format",
-            format,
-        ]))?)
+        let arguments = ["indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE) $(COMPONENT)"];
+        Mirrors::among(&tool::text(Command::new("apt-get").args(arguments))?)
     }
 }
 

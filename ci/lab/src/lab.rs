@@ -87,15 +87,8 @@ impl<'a> Lab<'a> {
         }
         tool::require(&tools)?;
 
-        let mut specification = Specification {
-            bochs: bochs.library(&cache, &debian)?,
-            pmu: self.pmu.clone(),
-            cpus: options.cpus,
-            memory_mib: options.memory,
-            count_entries: options.count_entries,
-            sample: options.sample,
-            job: Vec::new(),
-        };
+        let bochs = bochs.library(&cache, &debian)?;
+        let mut specification = Specification { options, bochs, pmu: self.pmu.clone(), job: Vec::new() };
         if let Some(image) = self.image {
             drop(debian);
             let machine = Machine::start(specification, &cache, "image", || Ok(image))?;
@@ -123,21 +116,19 @@ impl<'a> Lab<'a> {
             let first = tasks.len() - bench::TASKS;
             output::write(None, bench::table(&tasks[first..], &session.results[first..], &self.pmu)?)?;
         }
-        Ok(tasks
-            .iter()
-            .zip(&session.results)
-            .map(|(task, result)| exit(task, result))
-            .max()
-            .unwrap_or(Exit::NothingChecked))
+        let exits = tasks.iter().zip(&session.results).map(|(task, result)| exit(task, result));
+        Ok(exits.max().unwrap_or(Exit::NothingChecked))
     }
 
     fn add_own_tasks(&mut self, cache: &Cache, debian: &Debian) -> Result<()> {
         if self.options.perf_check {
             self.plan.add(Program::Other, PERF_CHECK, &[]);
         }
-        for test in selftests::TESTS.iter().filter(|_| self.options.selftests) {
-            let test = self.plan.bring(&selftests::folder(cache, debian)?.join(test))?;
-            self.plan.add(Program::Selftest, test, &[]).quiet = true;
+        if self.options.selftests {
+            for test in selftests::TESTS {
+                let test = self.plan.bring(&selftests::folder(cache, debian)?.join(test))?;
+                self.plan.add(Program::Selftest, test, &[]).quiet = true;
+            }
         }
         if self.options.bench {
             bench::add(&mut self.plan, &selftests::folder(cache, debian)?)?;

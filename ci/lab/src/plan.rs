@@ -126,8 +126,8 @@ impl Plan {
 /// Splits `--option=value` after its equals sign. Any other argument is all value.
 fn split_value(argument: &OsStr) -> (&str, &OsStr) {
     let bytes = argument.as_bytes();
-    let end =
-        bytes.iter().position(|&byte| byte == b'=').filter(|_| bytes.starts_with(b"--")).map_or(0, |sign| sign + 1);
+    let sign = if bytes.starts_with(b"--") { bytes.iter().position(|&byte| byte == b'=') } else { None };
+    let end = sign.map_or(0, |sign| sign + 1);
     str::from_utf8(&bytes[..end]).map_or(("", argument), |prefix| (prefix, OsStr::from_bytes(&bytes[end..])))
 }
 

@@ -37,7 +37,8 @@ impl Symbols {
         for (&place, &count) in samples {
             let (level, function) = match place {
                 Place::Kernel(address) => ("kernel", find(&self.kernel, address)),
-                Place::User(address) => ("user", find(&self.own, address).filter(|_| is_own_program)),
+                Place::User(address) if is_own_program => ("user", find(&self.own, address)),
+                Place::User(_) => ("user", None),
                 Place::Guest => ("guest", None),
             };
             *levels.entry((level, "(all)")).or_insert(0) += count;

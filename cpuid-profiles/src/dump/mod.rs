@@ -81,10 +81,8 @@ impl Reader {
         let identity = (cpu.cpuid().read(cpuid::CORE_KIND)[EAX], cpu.pmu(PerfCapabilities::new()));
         match self.groups.iter_mut().find(|group| group.identity == identity) {
             Some(group) if cpu.highest_leaf < group.cpu.highest_leaf => {
-                refuse!(
-                    "the dump is truncated: CPU {number} ends at leaf {:#x}, before the others do",
-                    cpu.highest_leaf
-                )
+                let last = cpu.highest_leaf;
+                refuse!("the dump is truncated: CPU {number} ends at leaf {last:#x}, before the others do")
             }
             Some(group) => group.cpus += 1,
             None => self.groups.push(Group { cpu, identity, first_cpu: number, cpus: 1 }),
@@ -107,7 +105,10 @@ impl Reader {
         };
         let core = |group: &Group| {
             let is_alone = self.groups.iter().filter(|other| letter(other) == letter(group)).count() == 1;
-            let name = letter(group).filter(|_| is_alone).map_or(format!("cpu{}", group.first_cpu), str::to_owned);
+            let name = match letter(group) {
+                Some(letter) if is_alone => letter.to_owned(),
+                _ => format!("cpu{}", group.first_cpu),
+            };
             let mut profile = group.cpu.profile(format, self.capabilities);
             if self.groups.len() > 1 {
                 profile.description += &format!(", core kind {name}");

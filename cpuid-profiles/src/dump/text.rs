@@ -88,7 +88,7 @@ impl<'a> Items<'a> {
         } else {
             let leaf = without_0x(first).and_then(register)?;
             let subleaf = self.index()?;
-            self.text[self.at..].starts_with(':').then_some((Format::CpuidRaw, leaf, Some(subleaf)))?
+            if self.text[self.at..].starts_with(':') { (Format::CpuidRaw, leaf, Some(subleaf)) } else { return None }
         };
         self.format.is_none_or(|format| format == head.0).then_some(head)
     }
@@ -97,7 +97,9 @@ impl<'a> Items<'a> {
     fn capabilities(&mut self) -> Option<u64> {
         let is_libvirt = self.keyword("index").is_some();
         let address = self.word()?;
-        (hex(without_0x(address).unwrap_or(address))? == msr::PERF_CAPABILITIES.0).then_some(())?;
+        if hex(without_0x(address).unwrap_or(address))? != msr::PERF_CAPABILITIES.0 {
+            return None;
+        }
         if is_libvirt {
             return Some(u64::from(self.named("edx")?) << 32 | u64::from(self.named("eax")?));
         }
@@ -106,7 +108,7 @@ impl<'a> Items<'a> {
             Some(digits) => digits.to_owned(),
             None => [first, self.word()?, self.word()?, self.word()?].concat(),
         };
-        u64::from_str_radix(&digits, 16).ok().filter(|_| digits.len() == 16)
+        if digits.len() == 16 { u64::from_str_radix(&digits, 16).ok() } else { None }
     }
 }
 

@@ -103,10 +103,9 @@ impl Encoder<'_> {
         match entry.get("ProgrammingRestriction") {
             None | Some("None" | "MSRIndex-UMask") => {}
             Some("MSRIndex-UMask-Counter") => {
-                programmings
-                    .iter_mut()
-                    .zip(set_bits(counters))
-                    .for_each(|(programming, bit)| programming.only_on = Some(bit));
+                for (programming, bit) in programmings.iter_mut().zip(set_bits(counters)) {
+                    programming.only_on = Some(bit);
+                }
             }
             Some(other) => refuse!("its ProgrammingRestriction {other:?} is unknown"),
         }
@@ -126,7 +125,7 @@ impl Encoder<'_> {
     /// The allowed counters, as their bits in PERF_GLOBAL_CTRL.
     fn counters(&self, entry: &Entry, select: u64) -> Result<u64> {
         // A core that does not share its counters with a sibling has eight.
-        let unshared = entry.get("CounterHTOff").filter(|_| self.pmu.general.count >= 8);
+        let unshared = if self.pmu.general.count >= 8 { entry.get("CounterHTOff") } else { None };
         let list = unshared.or(entry.get("Counter")).map(str::to_ascii_lowercase);
         // Intel's stand-in for fixed counter n is event 0 with unit mask n + 1. Some files misnumber it in `Counter`.
         let may_be_fixed = self.pmu.is_intel() && list.as_ref().is_none_or(|list| list.starts_with("fixed"));

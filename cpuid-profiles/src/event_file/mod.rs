@@ -4,8 +4,8 @@ mod encode;
 mod event;
 pub(crate) mod json;
 
+use std::fs;
 use std::path::Path;
-use std::{fmt, fs};
 
 use indexmap::IndexMap;
 
@@ -16,7 +16,8 @@ use crate::input::read_text;
 use crate::{Counter, Error, Layout, MAX_FILE_BYTES, Pmu, Result, Unit, Vendor, low_bits};
 
 /// An event that could not be encoded for certain.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{name} is refused: {reason}")]
 pub struct RefusedEvent {
     pub name: String,
     pub reason: String,
@@ -26,12 +27,6 @@ pub struct RefusedEvent {
 pub struct EventFile {
     pub events: Vec<FileEvent>,
     pub refused: Vec<RefusedEvent>,
-}
-
-impl fmt::Display for RefusedEvent {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} is refused: {}", self.name, self.reason)
-    }
 }
 
 impl EventFile {
@@ -49,16 +44,13 @@ impl EventFile {
     /// The architectural events that `pmu` has.
     pub fn architectural(pmu: &Pmu) -> Self {
         let event = |event: crate::Event| {
+            let programming = Programming { select: pmu.encoding(event)?.bits(), second_msr: None, only_on: None };
             Some(FileEvent {
                 name: event.name().to_owned(),
                 description: String::new(),
                 unit: Unit::Core,
                 vendor: pmu.vendor,
-                programmings: vec![Programming {
-                    select: pmu.encoding(event)?.bits(),
-                    second_msr: None,
-                    only_on: None,
-                }],
+                programmings: vec![programming],
                 counters: low_bits(32) | event.fixed_counter().map_or(0, Counter::global_bit),
             })
         };

@@ -77,7 +77,7 @@ impl<const MOST: u32> Serialize for Hex<MOST> {
 
 impl Serialize for Events {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let event = |bit| Event::from_repr(usize::from(bit)).map_or(Value::from(bit), |event| event.name().into());
+        let event = |bit| Event::all().nth(usize::from(bit)).map_or(Value::from(bit), |event| event.name().into());
         serializer.collect_seq(set_bits(self.0.0.into()).map(event))
     }
 }

@@ -5,10 +5,11 @@ use std::ops::Range;
 
 use fastrand::Rng;
 use pmucheck_guest::x86::Capacity;
+use pmucheck_profiles::lbr::BranchClass;
 use pmucheck_profiles::{Counter, Errata, Event, Pmu};
 
 use crate::cpu::Op;
-use crate::silicon::{BranchKind, Live, Mode, Register, Retired, SLOTS, Silicon, Work, slots};
+use crate::silicon::{Live, Mode, Register, Retired, SLOTS, Silicon, Work, mask, slots};
 
 /// Ticks between two host interrupts: up to a millisecond, and seldom as little as ten microseconds.
 const INTERRUPT_GAP: Range<u64> = 30_000..3_000_000;
@@ -61,7 +62,7 @@ impl Surroundings {
             let needs_general = (u64::from(self.at_once.fixed_bits) << 32) >> slot & 1 == 0;
             needs_general && program.enabled && (slot < 32 || program.os || program.user)
         });
-        wanted.skip(self.at_once.general.into()).fold(0, |starved, slot| starved | 1 << slot)
+        mask(wanted.skip(self.at_once.general.into()))
     }
 }
 
@@ -106,11 +107,11 @@ impl Noise {
     pub fn disturb(&mut self, silicon: &mut Silicon, live: Live, op: &Op, retired: &mut Retired) -> Live {
         let live = Live(live.0 & !self.starved);
         let after_comparison = std::mem::replace(&mut self.after_comparison, op.can_fuse());
-        if after_comparison && op.branch == Some(BranchKind::Conditional) && op.work == Work::Simple {
+        if after_comparison && op.branch == Some(BranchClass::Conditional) && op.work == Work::Simple {
             retired.work = Work::Fused;
         }
         // The Atom errata that name VM entries name far branches too.
-        if op.branch == Some(BranchKind::Far) && self.surroundings.is_intel {
+        if op.branch == Some(BranchClass::Far) && self.surroundings.is_intel {
             self.overcount(silicon, live);
         }
         self.until_mishap -= 1;
@@ -169,8 +170,8 @@ impl Noise {
     }
 
     /// The host sets a new period for a counter that it has changed or started, and forgets the old one.
-    fn restart_periods(&mut self, silicon: &mut Silicon) {
-        let running = silicon.live(false, Mode::Plain).0 | silicon.live(true, Mode::Plain).0;
+    fn restart_periods(&mut self, silicon: &Silicon) {
+        let running = silicon.running(Mode::Plain);
         let steady = running & std::mem::replace(&mut self.running, running);
         for slot in slots(silicon.rules.counters) {
             let value = silicon.units[slot].value;
@@ -192,7 +193,7 @@ impl Noise {
             let period = silicon.rules.maximum[slot / 32].saturating_sub(self.period_starts[slot]);
             period.saturating_add(1) < self.surroundings.errata.minimum_period
         };
-        let short = slots(wrapped & !self.late).filter(is_short).fold(0, |short, slot| short | 1 << slot);
+        let short = mask(slots(wrapped & !self.late).filter(is_short));
         self.late = self.late & !wrapped | short;
         silicon.status &= !short;
         if silicon.take_pmi() && wrapped != short {

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::cache::{self, Cache};
 use crate::debian::{self, Debian};
@@ -16,6 +16,8 @@ const SHIM: &str = include_str!("../../shim/shim.cc");
 /// Hidden symbols keep position-independent code as fast as an executable's.
 const COMPILER_FLAGS: &str =
     "-O2 -w -std=gnu++14 -fPIC -fvisibility=hidden -fno-stack-protector -fcf-protection=none -U_FORTIFY_SOURCE";
+
+const SHIM_FLAGS: &str = "-I. -Iinstrument/stubs -fno-access-control -shared -pthread -Wl,--no-undefined,--wrap=signal";
 
 const CONFIGURE: &str = "--with-nogui --enable-instrumentation=instrument/stubs --enable-cpu-level=6 \
     --enable-x86-64 --enable-vmx=2 --enable-svm --enable-avx --enable-pci \
@@ -149,17 +151,12 @@ impl Build<'_> {
         }
         pmucheck::output::note(format_args!("lab: building Bochs, once"));
         fs::write(tree.join("instrument/stubs/instrument.h"), HEADER)?;
-        for insertion in INSERTIONS {
-            let file = tree.join(insertion.file);
-            let Some(changed) = insertion.apply(&String::from_utf8_lossy(&fs::read(&file)?)) else {
-                bail!(
-                    "this is not Bochs 2.7: {} has no `{}` in {}",
-                    insertion.file,
-                    insertion.before,
-                    insertion.function
-                );
-            };
-            fs::write(file, changed)?;
+        for insertion @ Insertion { file, function, before, .. } in INSERTIONS {
+            let path = tree.join(file);
+            let changed = insertion.apply(&String::from_utf8_lossy(&fs::read(&path)?));
+            let changed =
+                changed.with_context(|| format!("this is not Bochs 2.7: {file} has no `{before}` in {function}"))?;
+            fs::write(path, changed)?;
         }
         tool::output(
             Command::new("sh")
@@ -191,15 +188,8 @@ fn link(tree: &Path, folder: &Path) -> Result<()> {
     tool::output(
         Command::new("g++")
             .args(COMPILER_FLAGS.split(' '))
-            .args([
-                "-I.",
-                "-Iinstrument/stubs",
-                "-fno-access-control",
-                "-shared",
-                "-pthread",
-                "-Wl,--no-undefined,--wrap=signal",
-                "-o",
-            ])
+            .args(SHIM_FLAGS.split(' '))
+            .arg("-o")
             .args([folder.join("bochs.so"), folder.join("shim.cc")])
             .args(OBJECTS)
             .arg("-Wl,--start-group")

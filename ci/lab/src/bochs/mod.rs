@@ -7,6 +7,7 @@ use std::ffi::{CString, c_char};
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, ensure};
 pub use build::Build;
@@ -83,12 +84,13 @@ struct Context<'a, H> {
 }
 
 /// Declares [`Hardware`], and the table of C functions that calls it, in the order of `Hooks` in the shim.
-/// A hook that is marked `[paused]` gets the [`Paused`] machine before its other arguments.
+/// An argument in brackets comes first. It is the [`Paused`] machine, or what the method after `=` lends of it.
 macro_rules! hooks {
-    ($($(#[$doc:meta])* fn $name:ident $([$paused:ident])? ($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {
+    ($($(#[$doc:meta])* fn $name:ident $([$lent:ident: $lent_type:ty $(= $lend:ident)?])?
+        ($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {
         /// The parts of the machine that Bochs does not have.
         pub trait Hardware {
-            $($(#[$doc])* fn $name(&mut self, $($paused: &mut Paused,)? $($argument: $type),*) $(-> $result)?;)*
+            $($(#[$doc])* fn $name(&mut self, $($lent: $lent_type,)? $($argument: $type),*) $(-> $result)?;)*
         }
 
         #[repr(C)]
@@ -100,7 +102,7 @@ macro_rules! hooks {
         impl<'a, H: Hardware> Hooks<'a, H> {
             fn new(context: &'a mut Context<'a, H>) -> Self {
                 $(extern "C" fn $name<H: Hardware>(context: &mut Context<H>, $($argument: $type),*) $(-> $result)? {
-                    context.hardware.$name($(&mut context.$paused,)? $($argument),*)
+                    context.hardware.$name($(&mut context.paused$(.$lend())?,)? $($argument),*)
                 })*
                 Self { context, $($name: $name::<H>,)* }
             }
@@ -117,13 +119,13 @@ hooks! {
     /// `address` is the last that it used, or zero.
     fn retire(state: State, effect: Effect, address: u64) -> Request;
     /// Writes the PEBS record that is due.
-    fn assist[paused](state: State, assist: &mut Assist) -> Request;
+    fn assist[memory: &mut [u8] = memory_mut](state: State, assist: &mut Assist) -> Request;
     /// An interrupt or exception has been delivered.
     fn interrupted(from: State, to: State);
     /// `launch` is set for the first entry with a VMCS.
     fn entered_guest(state: State, launch: bool) -> Request;
     /// `registers` holds Bochs's answer, from EAX to EDX.
-    fn cpuid[paused](leaf: u32, subleaf: u32, registers: &mut [u32; 4]);
+    fn cpuid[bochs: &Paused](leaf: u32, subleaf: u32, registers: &mut [u32; 4]);
     fn rdpmc(cpu: u8, index: u32, value: &mut u64) -> bool;
     fn rdmsr(cpu: u8, index: u32, value: &mut u64) -> Access;
     fn wrmsr(cpu: u8, index: u32, value: u64) -> Access;
@@ -145,8 +147,9 @@ impl Memory {
         Ok(Self(memory.into()))
     }
 
-    /// A private copy of `file`, made page by page as it is written to.
-    pub fn copy_of(file: &File) -> Result<Self> {
+    /// A private copy of the `size` bytes of `file`, made page by page as it is written to.
+    pub fn copy_of(size: u64, file: &File) -> Result<Self> {
+        ensure!(file.metadata()?.len() == size, "a snapshot is damaged: remove the folders boot-* from the cache");
         // SAFETY: the file is in a complete entry of the cache, and those never change.
         Ok(Self(unsafe { MmapOptions::new().map_copy(file) }?.into()))
     }
@@ -173,7 +176,9 @@ fn c_path(path: &Path) -> Result<CString> {
 impl Bochs {
     /// `library` is what a [`Build`] has built, and `memory` is as large as the settings will say.
     pub fn load(library: &Path, memory: Memory) -> Result<Self> {
-        // SAFETY: it is built from the shim in this binary.
+        static LOADED: AtomicBool = AtomicBool::new(false);
+        ensure!(!LOADED.swap(true, Ordering::Relaxed), "a process can load Bochs only once");
+        // SAFETY: it is built from the shim in this binary, and no other machine shares its globals.
         Ok(Self { library: unsafe { libloading::Library::new(library) }?, memory })
     }
 
@@ -209,10 +214,11 @@ impl Bochs {
 pub struct Paused<'a>(&'a Bochs);
 
 impl Paused<'_> {
-    /// For [`Hardware::cpuid`]: saves all but memory as it was before that instruction.
+    /// Saves all but memory as it was before the CPUID instruction.
     pub fn save(&self, folder: &Path) -> Result<()> {
         let folder = c_path(folder)?;
-        // SAFETY: this is its type in the shim. It calls no hook, and leaves the memory as it is.
+        // SAFETY: this is its type in the shim. It calls no hook, and leaves the memory as it is. It needs a CPU in
+        // the middle of an instruction, and only the hook for CPUID is lent this value.
         let saved =
             unsafe { self.0.library.get::<unsafe extern "C" fn(*const c_char) -> bool>(b"lab_save")?(folder.as_ptr()) };
         ensure!(saved, "Bochs cannot write its state");
@@ -224,7 +230,7 @@ impl Paused<'_> {
         unsafe { std::slice::from_raw_parts(self.0.memory.0.as_ptr(), self.0.memory.0.len()) }
     }
 
-    pub fn memory_mut(&mut self) -> &mut [u8] {
+    fn memory_mut(&mut self) -> &mut [u8] {
         // SAFETY: the same, and the borrow is exclusive.
         unsafe { std::slice::from_raw_parts_mut(self.0.memory.0.as_mut_ptr(), self.0.memory.0.len()) }
     }

@@ -21,7 +21,7 @@ pub fn image(path: &Path, memory: u64) -> Result<Boot> {
             let mut start = Vec::new();
             File::open(path)?.take(8192).read_to_end(&mut start)?;
             ensure!(has_multiboot_header(&start), "{} has neither a PVH note nor a Multiboot header", path.display());
-            let sizes = Table::new().u32(0, 1).u32(4, LOW_END >> 10).u32(8, (memory - HIGH_START) >> 10);
+            let sizes = Table::default().u32(0, 1).u32(4, LOW_END >> 10).u32(8, (memory - HIGH_START) >> 10);
             (entry as u32, 0x2bad_b002, sizes.0)
         }
     };

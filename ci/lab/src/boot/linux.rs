@@ -48,15 +48,16 @@ pub fn linux(vmlinux: &Path, command_line: &str, initramfs: Vec<u8>, memory: u64
 
 /// Maps the first GiB in large pages.
 fn identity_map() -> Table {
-    let upper_levels = Table::new().u32(0, PAGE_TABLE + 0x1003).u32(0x1000, PAGE_TABLE + 0x2003);
+    let upper_levels = Table::default().u32(0, PAGE_TABLE + 0x1003).u32(0x1000, PAGE_TABLE + 0x2003);
     (0..512).fold(upper_levels, |table, page| table.u32(0x2000 + 8 * page, (page as u64) << 21 | 0x83))
 }
 
 /// The tables of Intel's MultiProcessor Specification 1.4 (chapter 4), with processors alone.
 fn processor_table(cpus: u8) -> Table {
-    let pointer = Table::new().at(0, b"_MP_").u32(4, LOW_END + 16).at(8, [1, 4]).at(15, [0]).checksum(10);
+    let pointer = Table::default().at(0, b"_MP_").u32(4, LOW_END + 16).at(8, [1, 4]).at(15, [0]).checksum(10);
     let length = 44 + 20 * u16::from(cpus);
-    let header = Table::new().at(0, b"PCMP").at(4, length.to_le_bytes()).at(6, [4]).at(8, b"pmucheck").at(34, [cpus]);
+    let header =
+        Table::default().at(0, b"PCMP").at(4, length.to_le_bytes()).at(6, [4]).at(8, b"pmucheck").at(34, [cpus]);
     let table = (0..cpus).fold(header.u32(36, 0xfee0_0000), |table, cpu| {
         let flags = if cpu == 0 { 3 } else { 1 }; // Enabled, and the first one boots.
         table.at(44 + 20 * usize::from(cpu), [0, cpu, 0x14, flags])

@@ -77,13 +77,10 @@ impl Program {
 }
 
 /// A firmware structure under construction.
+#[derive(Default)]
 struct Table(Vec<u8>);
 
 impl Table {
-    fn new() -> Self {
-        Self(Vec::new())
-    }
-
     /// Puts `bytes` at `offset`. Gaps hold zero.
     fn at(mut self, offset: usize, bytes: impl AsRef<[u8]>) -> Self {
         let (bytes, length) = (bytes.as_ref(), self.0.len());

@@ -1,7 +1,7 @@
 //! The firmware: from the reset vector straight to an entry point.
 
-use iced_x86::IcedError;
 use iced_x86::code_asm::*;
+use iced_x86::{Code, IcedError, Instruction};
 
 use super::Table;
 
@@ -44,11 +44,7 @@ pub fn assemble(entry: Entry) -> Result<Vec<u8>, IcedError> {
     real.lgdt(fword_ptr(GDT_POINTER).cs())?;
     real.mov(eax, 0x11)?; // Protection and the caches on.
     real.mov(cr0, eax)?;
-    real.add_instruction(iced_x86::Instruction::with_far_branch(
-        iced_x86::Code::Jmp_ptr1632,
-        SELECTOR_32,
-        (BASE + CODE_32) as u32,
-    )?)?;
+    real.add_instruction(Instruction::with_far_branch(Code::Jmp_ptr1632, SELECTOR_32, (BASE + CODE_32) as u32)?)?;
 
     let mut flat = CodeAssembler::new(32)?;
     flat.mov(eax, SELECTOR_DATA)?;
@@ -73,7 +69,7 @@ pub fn assemble(entry: Entry) -> Result<Vec<u8>, IcedError> {
         }
     }
 
-    let rom = Table::new()
+    let rom = Table::default()
         .at(CODE_16 as usize, real.assemble(CODE_16)?)
         .at(CODE_32 as usize, flat.assemble(BASE + CODE_32)?)
         .at(GDT as usize, DESCRIPTORS.map(u64::to_le_bytes).concat())

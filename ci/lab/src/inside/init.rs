@@ -5,7 +5,7 @@
 use std::convert::Infallible;
 use std::ffi::CString;
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -62,7 +62,10 @@ fn module_options(module: &str, command_line: &str) -> String {
 fn check_kvm_options(command_line: &str) -> Result<()> {
     for module in ["kvm", "kvm_intel", "kvm_amd"] {
         let folder = Path::new("/sys/module").join(module).join("parameters");
-        for option in module_options(module, command_line).split_whitespace().filter(|_| folder.exists()) {
+        if !folder.exists() {
+            continue;
+        }
+        for option in module_options(module, command_line).split_whitespace() {
             let name = option.split('=').next().unwrap_or(option).replace('-', "_");
             let value = fs::read_to_string(folder.join(&name))
                 .with_context(|| format!("this kernel has no option {module}.{name}"))?;
@@ -91,10 +94,8 @@ fn unpack(mut archive: &[u8]) -> Result<()> {
             FileType::Directory => fs::create_dir_all(path)?,
             FileType::Symlink => symlink(str::from_utf8(&bytes)?, path)?,
             FileType::RegularFile => {
-                std::io::Write::write_all(
-                    &mut File::options().write(true).create(true).truncate(true).mode(entry.mode()).open(path)?,
-                    &bytes,
-                )?;
+                let mut file = File::options().write(true).create(true).truncate(true).mode(entry.mode()).open(path)?;
+                file.write_all(&bytes)?;
             }
             _ => {}
         }

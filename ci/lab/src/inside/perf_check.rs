@@ -34,10 +34,9 @@ pub fn main() -> ExitCode {
     };
 
     let mut results = vec![("exact counts".to_owned(), exact_counts()), ("PMIs".into(), interrupts())];
-    results.extend(
-        pmu.fixed_counters()
-            .map(|counter| (format!("fixed counter {}", counter.index()), fixed_counter(&pmu, counter))),
-    );
+    for counter in pmu.fixed_counters() {
+        results.push((format!("fixed counter {}", counter.index()), fixed_counter(&pmu, counter)));
+    }
     results.extend(offers("branches").then(|| ("LBR".into(), lbr_samples())));
     results.extend((pmu.is_intel() && offers("max_precise")).then(|| ("PEBS".into(), precise_samples())));
     for (name, result) in &results {
@@ -90,10 +89,8 @@ fn fixed_counter(pmu: &Pmu, counter: Counter) -> Result<String> {
         })?;
         if selector.get() == Some(1 << 30 | u32::from(counter.index())) {
             let (count, on_general) = (fixed.count()?, twin.map(|twin| twin.count()).transpose()?);
-            let seen = format!(
-                "{count} {event}{}",
-                on_general.map_or(String::new(), |count| format!(", and {count} on a general counter"))
-            );
+            let beside = on_general.map_or(String::new(), |count| format!(", and {count} on a general counter"));
+            let seen = format!("{count} {event}{beside}");
             ensure!(count > 0 && on_general.is_none_or(|other| other == count), seen);
             return Ok(seen);
         }
@@ -151,11 +148,8 @@ fn lbr_samples() -> Result<String> {
 fn precise_samples() -> Result<String> {
     let samples = samples(|attributes| attributes.set_precise_ip(2))?;
     for sample in &samples {
-        ensure!(
-            sample.is_exact && sample.words[0] == loop_addresses()[1],
-            "{:#x} is not the loop's branch",
-            sample.words[0]
-        );
+        let address = sample.words[0];
+        ensure!(sample.is_exact && address == loop_addresses()[1], "{address:#x} is not the loop's branch");
     }
     Ok(format!("{} samples, all at the loop's branch", samples.len()))
 }

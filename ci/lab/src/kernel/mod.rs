@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use object::{Object, ObjectSection};
 use pmucheck_profiles::Vendor;
 pub use unpack::vmlinux;
+use walkdir::{DirEntry, WalkDir};
 
 use crate::cache::{self, Cache};
 use crate::debian::{self, Debian, Suite};
@@ -140,8 +141,9 @@ impl Contents {
         if folder.join(".config").exists() || folder.join("Kbuild").exists() {
             return Self::of_build_tree(folder);
         }
-        let mut files = Vec::new();
-        walk(folder, &mut files)?;
+        let entries: Vec<_> = WalkDir::new(folder).into_iter().collect::<Result<_, _>>()?;
+        let files: Vec<_> =
+            entries.into_iter().filter(|it| it.file_type().is_file()).map(DirEntry::into_path).collect();
         let named = |prefix: &str| -> Vec<_> {
             let is_image = |name: &str| name.starts_with(prefix) && !name.ends_with(".h") && !name.contains(".lds");
             files.iter().filter(|file| is_image(&file_name(file))).collect()
@@ -149,11 +151,10 @@ impl Contents {
         let images = ["vmlinuz", "bzImage", "vmlinux"].into_iter().map(named).find(|images| !images.is_empty());
         let images = images.context("there is no kernel image (vmlinuz, bzImage or vmlinux) in what --kernel names")?;
         for other in &images[1..] {
-            let names = [images[0], other].map(|image| file_name(image));
+            let [first, second] = [images[0], other].map(|image| file_name(image));
             ensure!(
                 fs::read(other)? == fs::read(images[0])?,
-                "--kernel names more than one kernel: {}",
-                names.join(" and ")
+                "--kernel names more than one kernel: {first} and {second}"
             );
         }
         Ok(Self { image: images[0].clone(), modules: files })
@@ -220,19 +221,6 @@ fn dependencies(module: &[u8]) -> Result<Vec<String>> {
 
 fn file_name(path: &Path) -> std::borrow::Cow<'_, str> {
     path.file_name().unwrap_or_default().to_string_lossy()
-}
-
-/// Lists the regular files under `folder`, following no links.
-fn walk(folder: &Path, files: &mut Vec<PathBuf>) -> Result<()> {
-    for entry in fs::read_dir(folder).with_context(|| format!("cannot read {}", folder.display()))? {
-        let entry = entry?;
-        match entry.file_type()? {
-            kind if kind.is_dir() => walk(&entry.path(), files)?,
-            kind if kind.is_file() => files.push(entry.path()),
-            _ => {}
-        }
-    }
-    Ok(())
 }
 
 #[cfg(test)]

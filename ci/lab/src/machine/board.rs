@@ -51,7 +51,8 @@ impl Board {
 
     fn booted(&mut self, bochs: &Paused) -> Result<()> {
         // A journal cannot bring back what a running counter has counted.
-        if let Some((snapshots, journal)) = self.booting.take().filter(|_| !self.is_counting())
+        if let Some((snapshots, journal)) = self.booting.take()
+            && !self.is_counting()
             && let Err(error) = snapshots.save(&journal, bochs.memory(), |folder| bochs.save(folder))
         {
             output::note(format_args!("lab: the next run will have to boot again: {error:#}"));
@@ -108,8 +109,8 @@ impl Hardware for Board {
         }
     }
 
-    fn assist(&mut self, bochs: &mut Paused, state: State, assist: &mut Assist) -> Request {
-        self.cpu(state.cpu).assist(state, assist, bochs.memory_mut())
+    fn assist(&mut self, memory: &mut [u8], state: State, assist: &mut Assist) -> Request {
+        self.cpu(state.cpu).assist(state, assist, memory)
     }
 
     fn retire(&mut self, state: State, effect: Effect, address: u64) -> Request {
@@ -126,7 +127,7 @@ impl Hardware for Board {
         self.cpu(state.cpu).entered_guest(state)
     }
 
-    fn cpuid(&mut self, bochs: &mut Paused, leaf: u32, subleaf: u32, registers: &mut [u32; 4]) {
+    fn cpuid(&mut self, bochs: &Paused, leaf: u32, subleaf: u32, registers: &mut [u32; 4]) {
         if leaf == channel::FETCH_LEAF {
             if subleaf == 0
                 && let Err(error) = self.booted(bochs)
@@ -152,13 +153,8 @@ impl Hardware for Board {
 
     fn rdmsr(&mut self, cpu: u8, index: u32, value: &mut u64) -> Access {
         let outcome = self.cpu(cpu).rdmsr(index, value);
-        self.note(MsrAccess {
-            cpu,
-            index,
-            is_write: false,
-            value: if outcome == Access::Done { *value } else { 0 },
-            outcome,
-        })
+        let value = if outcome == Access::Done { *value } else { 0 };
+        self.note(MsrAccess { cpu, index, is_write: false, value, outcome })
     }
 
     fn wrmsr(&mut self, cpu: u8, index: u32, value: u64) -> Access {

@@ -1,6 +1,7 @@
 //! A CPU's PMU: the model's `silicon`, fed with what Bochs reports.
 
-use pmucheck_model::silicon::{Branch, BranchKind, CpuState, LinearMemory, Live, Mode, Refusal, Retired, Silicon};
+use pmucheck_model::silicon::{Branch, CpuState, LinearMemory, Live, Mode, Refusal, Retired, Silicon};
+use pmucheck_profiles::lbr::BranchClass;
 use pmucheck_profiles::{Errata, Event, Msr, Pmu};
 
 use crate::bochs::{Access, Assist, Effect, Request, State};
@@ -50,7 +51,7 @@ impl Cpu {
     #[inline]
     pub fn retire(&mut self, state: State, effect: Effect, address: u64) -> Request {
         let taken = effect != Effect::NotTaken;
-        let branch = branch_kind(effect).map(|kind| Branch { kind, from: self.began_at, to: state.rip, taken });
+        let branch = branch_class(effect).map(|kind| Branch { kind, from: self.began_at, to: state.rip, taken });
         if self.live.0 != 0 {
             match effect {
                 Effect::Flush => self.silicon.flush(address),
@@ -82,7 +83,7 @@ impl Cpu {
     pub fn interrupted(&mut self, from: State, to: State) {
         self.silicon.drain();
         self.begin(from);
-        let branch = Branch { kind: BranchKind::Far, from: from.rip, to: to.rip, taken: true };
+        let branch = Branch { kind: BranchClass::Far, from: from.rip, to: to.rip, taken: true };
         self.silicon.record_branch(self.live, branch, to.ring > 0);
     }
 
@@ -151,16 +152,16 @@ fn access(outcome: Result<(), Refusal>) -> Access {
 }
 
 #[inline]
-fn branch_kind(effect: Effect) -> Option<BranchKind> {
+fn branch_class(effect: Effect) -> Option<BranchClass> {
     Some(match effect {
         Effect::Plain | Effect::Flush => return None,
-        Effect::Taken | Effect::NotTaken => BranchKind::Conditional,
-        Effect::Far => BranchKind::Far,
-        Effect::Jump => BranchKind::Jump,
-        Effect::IndirectJump => BranchKind::IndirectJump,
-        Effect::Call => BranchKind::Call,
-        Effect::IndirectCall => BranchKind::IndirectCall,
-        Effect::Return => BranchKind::Return,
+        Effect::Taken | Effect::NotTaken => BranchClass::Conditional,
+        Effect::Far => BranchClass::Far,
+        Effect::Jump => BranchClass::Jump,
+        Effect::IndirectJump => BranchClass::IndirectJump,
+        Effect::Call => BranchClass::Call,
+        Effect::IndirectCall => BranchClass::IndirectCall,
+        Effect::Return => BranchClass::Return,
     })
 }
 

@@ -27,15 +27,13 @@ use snapshot::Snapshots;
 use crate::bochs::{Bochs, Memory};
 use crate::boot::Boot;
 use crate::cache::Cache;
+use crate::options::Options;
 use crate::tool;
 
-pub struct Specification {
+pub struct Specification<'a> {
+    pub options: &'a Options,
     pub bochs: PathBuf,
     pub pmu: Pmu,
-    pub cpus: u8,
-    pub memory_mib: u64,
-    pub count_entries: bool,
-    pub sample: bool,
     /// The archive that init fetches.
     pub job: Vec<u8>,
 }
@@ -52,7 +50,8 @@ impl Machine {
         software: &str,
         boot: impl FnOnce() -> Result<Boot>,
     ) -> Result<Self> {
-        let Specification { bochs, pmu, cpus, memory_mib, count_entries, sample, job } = specification;
+        let Specification { options, bochs, pmu, job } = specification;
+        let Options { cpus, memory: memory_mib, count_entries, sample, .. } = *options;
         let identity = Identity::new(&pmu);
         let settings = settings(identity.bochs_model(), cpus, memory_mib);
         let snapshots =
@@ -63,7 +62,8 @@ impl Machine {
         let (rom, memory, cpus, restored) = match snapshots.find(&cpus) {
             Some(snapshot) => {
                 sender.send(Ok(Message::Console(snapshot.console)))?;
-                (vec![0; 1 << 16], Memory::copy_of(&snapshot.memory)?, snapshot.cpus, Some(snapshot.folder))
+                let memory = Memory::copy_of(memory_mib << 20, &snapshot.memory)?;
+                (vec![0; 1 << 16], memory, snapshot.cpus, Some(snapshot.folder))
             }
             None => {
                 let Boot { rom, pieces } = boot()?;

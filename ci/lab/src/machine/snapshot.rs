@@ -70,7 +70,10 @@ impl Snapshots {
         self.cache.entries(&self.key).into_iter().find_map(|folder| {
             let journal: Journal = serde_json::from_slice(&fs::read(folder.join("journal.json")).ok()?).ok()?;
             let mut cpus = cpus.to_vec();
-            let memory = File::open(folder.join("memory.raw")).ok().filter(|_| journal.play_back(&mut cpus))?;
+            if !journal.play_back(&mut cpus) {
+                return None;
+            }
+            let memory = File::open(folder.join("memory.raw")).ok()?;
             Cache::touch(&folder);
             Some(Snapshot { folder, memory, cpus, console: journal.console })
         })

@@ -1,8 +1,9 @@
 //! Instructions in the form that the interpreter runs, and a cache of them.
 
 use iced_x86::{ConditionCode, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
+use pmucheck_profiles::lbr::BranchClass;
 
-use crate::silicon::{BranchKind, Work};
+use crate::silicon::Work;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Operand {
@@ -30,7 +31,7 @@ pub struct Op {
     pub displacement: u64,
     pub condition: ConditionCode,
     pub repeats: bool,
-    pub branch: Option<BranchKind>,
+    pub branch: Option<BranchClass>,
     pub work: Work,
     pub next: u64,
 }
@@ -78,7 +79,7 @@ impl Op {
             has_third_operand: instruction.op_count() > 2,
             condition: instruction.condition_code(),
             repeats: instruction.has_rep_prefix(),
-            branch: branch_kind(instruction),
+            branch: branch_class(instruction),
             work: work(instruction),
             next: instruction.next_ip(),
             ..Self::default()
@@ -119,16 +120,16 @@ impl Op {
     }
 }
 
-fn branch_kind(instruction: &Instruction) -> Option<BranchKind> {
+fn branch_class(instruction: &Instruction) -> Option<BranchClass> {
     Some(match instruction.flow_control() {
-        _ if instruction.mnemonic() == Mnemonic::Iretq => BranchKind::Far,
-        FlowControl::ConditionalBranch => BranchKind::Conditional,
-        FlowControl::UnconditionalBranch => BranchKind::Jump,
-        FlowControl::IndirectBranch => BranchKind::IndirectJump,
-        FlowControl::Call => BranchKind::Call,
-        FlowControl::IndirectCall => BranchKind::IndirectCall,
-        FlowControl::Return => BranchKind::Return,
-        FlowControl::Interrupt => BranchKind::Far,
+        _ if instruction.mnemonic() == Mnemonic::Iretq => BranchClass::Far,
+        FlowControl::ConditionalBranch => BranchClass::Conditional,
+        FlowControl::UnconditionalBranch => BranchClass::Jump,
+        FlowControl::IndirectBranch => BranchClass::IndirectJump,
+        FlowControl::Call => BranchClass::Call,
+        FlowControl::IndirectCall => BranchClass::IndirectCall,
+        FlowControl::Return => BranchClass::Return,
+        FlowControl::Interrupt => BranchClass::Far,
         _ => return None,
     })
 }

@@ -1,9 +1,9 @@
 //! Moves, arithmetic, the stack and near branches.
 
 use iced_x86::{ConditionCode, Mnemonic};
+use pmucheck_profiles::lbr::BranchClass;
 
 use super::{Bus, Cpu, Op, RAX, RBP, RCX, RDI, RSI, RSP, Trap, sign_extend, truncate};
-use crate::silicon::BranchKind;
 
 impl Cpu {
     /// Carries out `op`, and returns where it branches to, if it does. The caller moves RIP.
@@ -107,9 +107,9 @@ impl Cpu {
     }
 
     #[inline]
-    fn branch(&mut self, kind: BranchKind, op: &Op, bus: &mut impl Bus) -> Result<Option<u64>, Trap> {
+    fn branch(&mut self, kind: BranchClass, op: &Op, bus: &mut impl Bus) -> Result<Option<u64>, Trap> {
         match kind {
-            BranchKind::Conditional => {
+            BranchClass::Conditional => {
                 let taken = match op.mnemonic {
                     Mnemonic::Loop | Mnemonic::Loope | Mnemonic::Loopne => {
                         self.general[RCX] = self.general[RCX].wrapping_sub(1);
@@ -121,17 +121,17 @@ impl Cpu {
                 };
                 Ok(taken.then_some(op.immediate))
             }
-            BranchKind::Jump | BranchKind::IndirectJump => self.read(op, 0, bus).map(Some),
-            BranchKind::Call | BranchKind::IndirectCall => {
+            BranchClass::Jump | BranchClass::IndirectJump => self.read(op, 0, bus).map(Some),
+            BranchClass::Call | BranchClass::IndirectCall => {
                 let target = self.read(op, 0, bus)?;
                 self.push(op.next, bus).map(|()| Some(target))
             }
-            BranchKind::Return => {
+            BranchClass::Return => {
                 let target = self.pop(bus)?;
                 self.general[RSP] += op.immediate;
                 Ok(Some(target))
             }
-            BranchKind::Far => self.branch_far(op, bus).map(Some),
+            BranchClass::Far => self.branch_far(op, bus).map(Some),
         }
     }
 

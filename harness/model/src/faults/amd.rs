@@ -9,29 +9,24 @@ const PRECISE_RETIRE: u64 = AMD_SELECT.with_precise_retire(true).into_bits();
 
 faults! {
     /// KVM once left a bit set in leaf 0xA on AMD.
-    "amd-leaf-0xa-nonzero" on ZEN_4: cpuid = |_, id, registers| {
-        if id == cpuid::PERFMON {
-            registers[cpuid::EDX] = 0x8000
-        }
-    };
+    "amd-leaf-0xa-nonzero" on ZEN_4:
+        cpuid where |v, id, registers| id == cpuid::PERFMON => registers[cpuid::EDX] = 0x8000;
     /// QEMU offered PerfMonV2 without the core counters that it needs.
-    "qemu-perfmonv2-without-perfctr-core" on ZEN_4: cpuid = |v, id, registers| {
-        if id == cpuid::AMD_PERFMON && !v.claimed.amd.core_extension {
+    "qemu-perfmonv2-without-perfctr-core" on ZEN_4:
+        cpuid where |v, id, registers| id == cpuid::AMD_PERFMON && !v.claimed.amd.core_extension =>
             *registers = v.host.offer.leaves().read(id.leaf, 0);
-        }
-    };
     /// QEMU's `pmu=off` hid leaf 0xA, which means nothing on AMD.
     "qemu-amd-pmu-off-ignored" on ZEN_4: reset = enumeration::ignore_disable;
     /// Before Linux 6.9, RDPMC read zero with the PMU disabled.
     "amd-rdpmc-works-with-pmu-disabled" on ZEN_1:
-        rdpmc = |v, rdpmc| v.rdpmc(rdpmc).or((v.version() == 0 && rdpmc.ecx < 4).then_some(0));
+        rdpmc where |v, rdpmc| v.version() == 0 && rdpmc.ecx < 4 => v.rdpmc(rdpmc).or(Some(0));
     /// QEMU's reset left an event selector enabled.
     "qemu-amd-pmu-survives-reset" on ZEN_4: reset = |v| v.silicon.units[0].select = 0x53_0076;
     /// PERF_CNTR_GLOBAL_CTL comes out of reset as zero.
     "amd-global-ctl-reset-zero" on ZEN_4: reset = |v| v.silicon.global_control = 0;
     /// PerfMonV2's count of core counters is ignored.
     "amd-counter-count-ignored" on ZEN_4:
-        reset = |v| v.emulate_if(v.version() == 2, |pmu, host| pmu.general = host.general);
+        reset where |v| v.version() == 2 => v.emulate(|pmu, host| pmu.general = host.general);
     /// PerfCtrExtCore brings the new registers, and not the two further counters.
     "amd-extension-has-four-counters" on ZEN_1:
         reset = |v| v.emulate(|pmu, _| pmu.general.count = pmu.general.count.min(4));
@@ -47,10 +42,10 @@ faults! {
         read = |v, access| v.read(if access.msr == msr::GLOBAL_CTRL { access.at(msr::AMD_GLOBAL_CTL) } else { access });
     /// The registers of counters beyond PerfMonV2's count are judged valid and then fail, even for the host.
     "amd-unexposed-counter-hard-fails" on ZEN_4:
-        read = |v, access| v.read(access).filter(|_| v.version() < 2 || v.register(access.msr).is_some());
+        read where |v, access| v.version() >= 2 && v.register(access.msr).is_none() => None;
     /// With the PMU disabled and PerfCtrExtCore in CPUID, the host cannot read the extended registers that are listed.
     "amd-disabled-counter-hard-fails" on ZEN_1:
-        read = |v, access| v.read(access).filter(|_| v.version() > 0 || !access.is_in(msr::AMD_CTR));
+        read where |v, access| v.version() == 0 && access.is_in(msr::AMD_CTR) => None;
     /// The counters are 40 bits wide.
     "amd-counters-too-narrow" on ZEN_4: reset = |v| v.rules().maximum[0] = low_bits(40);
     /// A write with bits above a counter's width faults, as on Intel.
@@ -58,31 +53,25 @@ faults! {
         write = |v, access, value| !(v.counter(access).is_some() && value >> 48 != 0) && v.write(access, value);
     /// A write to a counter is sign-extended from bit 31, as on Intel.
     "amd-counter-write-sign-extended" on ZEN_4:
-        write =
-            |v, access, value| v.write(access, if v.counter(access).is_some() { sign_extended(value) } else { value });
+        write where |v, access, value| v.counter(access).is_some() => v.write(access, sign_extended(value));
     /// The legacy registers reach the extended ones in reverse order.
     "amd-legacy-alias-reversed" on ZEN_4:
         read = |v, access| v.read(reversed(access)),
         write = |v, access, value| v.write(reversed(access), value);
     /// A write to a legacy event selector is stored, and the counter goes on as it was.
-    "amd-legacy-select-not-acted-on" on ZEN_4: write = |v, access, value| {
-        let index = msr::AMD_LEGACY_CTL.index_of(access.msr).filter(|_| v.claimed.amd.core_extension);
-        let Some(index) = index.filter(|_| v.is_select(access)) else { return v.write(access, value) };
-        v.silicon.units[usize::from(index)].select = value & v.silicon.rules.select;
-        true
-    };
+    "amd-legacy-select-not-acted-on" on ZEN_4:
+        write where |v, access, value| access.is_in(msr::AMD_LEGACY_CTL) && v.claimed.amd.core_extension =>
+            v.store_select(access, value & v.silicon.rules.select);
     /// A legacy event selector reads zero once there are extended ones.
-    "amd-legacy-select-reads-zero" on ZEN_1: read = |v, access| {
-        if access.is_in(msr::AMD_LEGACY_CTL) && v.claimed.amd.core_extension { Some(0) } else { v.read(access) }
-    };
+    "amd-legacy-select-reads-zero" on ZEN_1:
+        read where |v, access| access.is_in(msr::AMD_LEGACY_CTL) && v.claimed.amd.core_extension => Some(0);
 
     /// Before Linux 5.15.7, the upper bits of an event number faulted.
     "amd-evtsel-high-nibble-gp" on ZEN_1:
         write = |v, access, value| !(v.is_select(access) && value & EVENT_HIGH != 0) && v.write(access, value);
     /// Before Linux 5.18, a reserved bit of an event selector faulted.
     "amd-evtsel-reserved-gp" on ZEN_1:
-        write =
-            |v, access, value| !(v.is_select(access) && value & !v.silicon.rules.select != 0) && v.write(access, value);
+        write where |v, access, value| v.is_select(access) && value & !v.silicon.rules.select != 0 => false;
     /// The reserved bits of an event selector read back.
     "amd-evtsel-reserved-stored" on ZEN_4: reset = |v| v.rules().select = u64::MAX;
     /// KVM's perf-based PMU drops GuestOnly and HostOnly.
@@ -102,10 +91,10 @@ faults! {
     };
     /// Before Linux 5.17.7, events went through a table for older families, and came out as others.
     "zen-event-remapped" on ZEN_1:
-        program = |_, _, program| program.count_if(program.conditional_branches, Some(Event::CoreCycles));
+        program where |_, _, program| program.conditional_branches => program.event = Some(Event::CoreCycles);
     /// The event for conditional branches counts all branches.
     "amd-conditional-event-counts-all-branches" on ZEN_1:
-        program = |_, _, program| program.count_if(program.conditional_branches, Some(Event::Branches));
+        program where |_, _, program| program.conditional_branches => program.event = Some(Event::Branches);
     /// Emulated branches are matched against Intel's event number.
     "amd-emulated-branches-use-intel-event" on ZEN_4:
         emulated = |v, emulated| v.count_emulated(Emulated { branch: None, ..emulated });
@@ -135,10 +124,9 @@ faults! {
     /// PERF_CNTR_GLOBAL_CTL does not stop the counters.
     "amd-global-ctl-ignored" on ZEN_4: reset = |v| v.rules().ungated = GENERAL;
     /// A reserved bit of PERF_CNTR_GLOBAL_CTL faults, as on Intel.
-    "amd-global-ctl-reserved-gp" on ZEN_4: write = |v, access, value| {
-        !(access.msr == msr::AMD_GLOBAL_CTL && value & !v.silicon.rules.global_control != 0)
-            && v.write(access, value)
-    };
+    "amd-global-ctl-reserved-gp" on ZEN_4:
+        write where |v, access, value| access.msr == msr::AMD_GLOBAL_CTL =>
+            value & !v.silicon.rules.global_control == 0 && v.write(access, value);
     /// The reserved bits of PERF_CNTR_GLOBAL_CTL read back.
     "amd-global-ctl-reserved-stored" on ZEN_4: reset = |v| v.rules().global_control = u64::MAX;
     /// The guest's write to PERF_CNTR_GLOBAL_STATUS faults, as on Intel.
@@ -167,8 +155,7 @@ faults! {
     };
     /// The overflow of an event with a 12-bit number is lost.
     "amd-wide-event-overflow-lost" on ZEN_4: overflow = |v, overflow| {
-        let wide = v.programmed(|program| program.event == Some(Event::ReferenceCycles));
-        v.lose(overflow, wide)
+        v.lose(overflow, v.programmed(|program| program.event == Some(Event::ReferenceCycles)))
     };
     /// A counter overflows once, and never again after it has been re-armed.
     "amd-second-overflow-lost" on ZEN_4: overflow = overflow::lose_second;
@@ -189,10 +176,8 @@ faults! {
     "amd-status-not-in-save-list" on ZEN_4: listed = |listed| listed.retain(|&msr| msr != msr::AMD_GLOBAL_STATUS);
     /// QEMU took the interleaved offset of a register for its counter's number, and restored mismatched pairs.
     "qemu-amd-migration-shuffles-counters" on ZEN_4:
-        read = |v, access| match msr::AMD_CTR.index_of(access.msr).filter(|_| access.by_host) {
-            Some(index) => v.read(access.at(msr::AMD_CTR.at(index / 2))),
-            None => v.read(access),
-        };
+        read where |v, access| let (true, Some(index)) = (access.by_host, msr::AMD_CTR.index_of(access.msr)) =>
+            v.read(access.at(msr::AMD_CTR.at(index / 2)));
     /// The host can set reserved bits of PERF_CNTR_GLOBAL_STATUS.
     "amd-host-can-set-reserved-status" on ZEN_4: write = state::write_any_status;
     /// A restored event selector is stored and not acted on.
@@ -200,9 +185,10 @@ faults! {
     /// A change of CPUID leaves the old PMU's state in place.
     "amd-stale-state-after-cpuid-change" on ZEN_4: set_cpuid = state::keep_state;
     /// A vCPU finds the counters of its VM's last one to run.
-    "amd-counters-shared-between-vcpus" on ZEN_4: switch = |from, to| state::share_counters(from, to, from.vm == to.vm);
+    "amd-counters-shared-between-vcpus" on ZEN_4:
+        switch where |from, to| from.vm == to.vm => state::share_counters(from, to, GENERAL | FIXED);
     /// What the counters have counted is lost at an exit to user space.
-    "amd-counts-lost-on-user-exit" on ZEN_4: pause = |v, _| state::lose_counts(v, true);
+    "amd-counts-lost-on-user-exit" on ZEN_4: pause = |v, _| state::lose_counts(v);
 
     /// A guest that is not told of the L3 counters reaches them.
     "amd-l3-counters-reachable" on ZEN_4: reset = |v| v.emulate(|pmu, host| pmu.amd.l3_counters = host.amd.l3_counters);
@@ -210,13 +196,11 @@ faults! {
     "amd-fabric-counters-reachable" on ZEN_4:
         reset = |v| v.emulate(|pmu, host| pmu.amd.fabric_counters = host.amd.fabric_counters);
     /// An L3 event selector loses the bits for all slices and all cores, as in FreeBSD's hwpmc.
-    "amd-l3-fields-dropped" on ZEN_4: write = |v, access, value| {
-        v.write(access, if access.is_in(msr::AMD_L3_CTL) { value & !(0b11 << 46) } else { value })
-    };
+    "amd-l3-fields-dropped" on ZEN_4:
+        write where |v, access, value| access.is_in(msr::AMD_L3_CTL) => v.write(access, value & !(0b11 << 46));
     /// A data-fabric event selector keeps the narrow layout under PerfMonV2, and loses the upper bits of its unit mask.
-    "amd-fabric-layout-narrow" on ZEN_4: write = |v, access, value| {
-        v.write(access, if access.is_in(msr::AMD_DF_CTL) { value & !(0xf << 24) } else { value })
-    };
+    "amd-fabric-layout-narrow" on ZEN_4:
+        write where |v, access, value| access.is_in(msr::AMD_DF_CTL) => v.write(access, value & !(0xf << 24));
 }
 
 fn reversed(access: Access) -> Access {

@@ -12,7 +12,7 @@ faults! {
         reset = |v| v.emulate(|pmu, _| pmu.general.count = pmu.general.count.saturating_sub(1));
     /// A count of no general counters is taken for the host's count.
     "zero-general-counters-mean-all" on INTEL:
-        reset = |v| v.emulate_if(v.claimed.general.count == 0, |pmu, host| pmu.general.count = host.general.count);
+        reset where |v| v.claimed.general.count == 0 => v.emulate(|pmu, host| pmu.general.count = host.general.count);
     /// The guest gets every fixed counter of the host, whatever its CPUID says.
     "fixed-count-ignored" on INTEL: reset = |v| v.emulate(|pmu, host| pmu.fixed.count = host.fixed.count);
     /// Fewer than three fixed counters are rounded up, as Linux does on bare metal.
@@ -31,28 +31,19 @@ faults! {
     /// The mask for a counter's width is one bit short.
     "width-one-bit-short" on INTEL: reset = |v| v.rules().maximum[0] >>= 1;
     /// Version 1 gets the fixed counters that EDX names.
-    "fixed-counters-at-version-1" on INTEL: reset = |v| {
-        if v.version() == 1 {
-            v.rules().counters |= low_bits(v.silicon.pmu.fixed.count.into()) << 32;
-        }
-    };
+    "fixed-counters-at-version-1" on INTEL:
+        reset where |v| v.version() == 1 => v.rules().counters |= low_bits(v.silicon.pmu.fixed.count.into()) << 32;
     /// Version 1 is taken for no PMU.
-    "version-1-has-no-counters" on INTEL: reset = |v| {
-        if v.version() == 1 {
-            v.rules().counters = 0
-        }
-    };
+    "version-1-has-no-counters" on INTEL: reset where |v| v.version() == 1 => v.rules().counters = 0;
     /// Version 1's counters wait for a global enable that the guest has no register for.
     "version-1-gated-globally" on INTEL: reset = |v| v.rules().ungated = 0;
     /// The bitmap of fixed counters in ECX is honoured before version 5.
-    "fixed-bitmap-honoured-early" on INTEL: reset = |v| {
-        if v.version() >= 2 {
+    "fixed-bitmap-honoured-early" on INTEL:
+        reset where |v| v.version() >= 2 =>
             v.rules().counters |= u64::from(v.claimed.fixed_mask & v.host.offer.fixed_bits()) << 32;
-        }
-    };
     /// A guest whose version is above the host's gets no PMU, where it should get the host's.
     "high-version-refused" on VERSION_2:
-        reset = |v| v.emulate_if(v.claimed.version > v.host.offer.version, |pmu, _| pmu.version = 0);
+        reset where |v| v.claimed.version > v.host.offer.version => v.emulate(|pmu, _| pmu.version = 0);
     /// A guest whose version is above the host's is taken at its word.
     "version-not-clamped" on VERSION_2: reset = |v| {
         let version = v.claimed.version * u8::from(v.version() > 0);
@@ -71,38 +62,24 @@ faults! {
         program.event = program.event.filter(|&event| !counter.is_fixed() || v.claimed.events().contains(event));
     };
     /// The guest reads only the low 8 bits of the mask of unavailable events.
-    "event-mask-truncated" on INTEL: cpuid = |_, id, registers| {
-        if id == cpuid::PERFMON {
-            registers[cpuid::EBX] &= 0xff
-        }
-    };
+    "event-mask-truncated" on INTEL:
+        cpuid where |v, id, registers| id == cpuid::PERFMON => registers[cpuid::EBX] &= 0xff;
     /// The guest reads the host's leaf 0xA, whatever the VMM set.
-    "host-leaf-shows-through" on INTEL: cpuid = |v, id, registers| {
-        if id == cpuid::PERFMON {
-            *registers = v.host.offer.leaves().read(id.leaf, 0);
-        }
-    };
+    "host-leaf-shows-through" on INTEL:
+        cpuid where |v, id, registers| id == cpuid::PERFMON => *registers = v.host.offer.leaves().read(id.leaf, 0);
     /// On a hybrid host, a vCPU that moved to a small core lost two general counters.
-    "hybrid-host-pmu-exposed" on INTEL: pause = |v, pause| {
-        if pause == Pause::Move {
-            v.rules().counters &= !0xc0
-        }
-    };
+    "hybrid-host-pmu-exposed" on INTEL: pause where |v, pause| pause == Pause::Move => v.rules().counters &= !0xc0;
     /// Firecracker advertised IA32_PERF_CAPABILITIES to a guest without a PMU.
-    "firecracker-pdcm-without-pmu" on INTEL: cpuid = |v, id, registers| {
-        if id == cpuid::PDCM.id && v.version() == 0 {
+    "firecracker-pdcm-without-pmu" on INTEL:
+        cpuid where |v, id, registers| id == cpuid::PDCM.id && v.version() == 0 =>
             registers[cpuid::PDCM.register] |= cpuid::PDCM.mask;
-        }
-    };
 
     /// Xen's PMU stayed usable when CPUID said version 0.
-    "xen-pmu-live-at-version-0" on INTEL: reset = |v| v.emulate_if(v.claimed.version == 0, Pmu::clone_from);
+    "xen-pmu-live-at-version-0" on INTEL: reset where |v| v.claimed.version == 0 => v.emulate(Pmu::clone_from);
     /// At version 0 the counts in leaf 0xA are still honoured.
-    "version-0-keeps-its-counts" on INTEL: reset = |v| {
-        if v.claimed.version == 0 {
+    "version-0-keeps-its-counts" on INTEL:
+        reset where |v| v.claimed.version == 0 =>
             v.reset_as(&Pmu { version: 1, ..v.claimed.clone() }.within(&v.host.offer));
-        }
-    };
     /// KVM_PMU_CAP_DISABLE is accepted and does nothing.
     "disable-ignored" on INTEL: reset = ignore_disable;
     /// With the PMU off, RDPMC reads zero instead of faulting.
@@ -112,18 +89,13 @@ faults! {
         read = |v, access| v.read_or_zero(access, v.version() == 0 && access.msr == msr::GLOBAL_CTRL);
     /// With the PMU off, the first counters' legacy registers keep what is written to them.
     "disabled-legacy-counter-holds-value" on INTEL:
-        write = |v, access, value| {
-            v.write_then(access, value, v.version() == 0, |v| {
-                v.memo.written.insert(access.msr, value);
-            })
-        },
+        write where |v, access, value| v.version() == 0 =>
+            v.write_then(access, value, |v| _ = v.memo.written.insert(access.msr, value)),
         read = |v, access| v.read(access).map(|value| v.memo.written.get(&access.msr).copied().unwrap_or(value));
     /// With the PMU off, the fixed counters remain.
-    "disabled-keeps-fixed-counters" on INTEL: reset = |v| {
-        if v.version() == 0 {
-            v.emulate(|pmu, host| *pmu = Pmu { general: Default::default(), extended: None, ..host.clone() });
-        }
-    };
+    "disabled-keeps-fixed-counters" on INTEL:
+        reset where |v| v.version() == 0 =>
+            v.reset_as(&Pmu { general: Default::default(), extended: None, ..v.host.offer.clone() });
     /// KVM_PMU_CAP_DISABLE reports success although a vCPU exists, which keeps its PMU.
     "late-disable-accepted" on INTEL: late_disable = pmucheck_guest::x86::Errno::NONE;
 }

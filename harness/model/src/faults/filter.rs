@@ -10,13 +10,11 @@ faults! {
     /// The filter is accepted and has no effect.
     "filter-ignored" on INTEL: allows = |_, _, _| true;
     /// A list of events to allow lets all others through too.
-    "allow-list-allows-all" on INTEL: allows = |v, filter, counter| {
-        !counter.is_fixed() && filter.action == EventFilter::ALLOW || v.allows(filter, counter)
-    };
+    "allow-list-allows-all" on INTEL:
+        allows where |v, filter, counter| !counter.is_fixed() && filter.action == EventFilter::ALLOW => true;
     /// A list of events to deny stops all others too.
-    "deny-list-denies-all" on INTEL: allows = |v, filter, counter| {
-        (counter.is_fixed() || filter.action == EventFilter::ALLOW) && v.allows(filter, counter)
-    };
+    "deny-list-denies-all" on INTEL:
+        allows where |v, filter, counter| !counter.is_fixed() && filter.action != EventFilter::ALLOW => false;
     /// An empty list of events to allow is taken for no filter.
     "empty-allow-list-allows-all" on INTEL:
         allows = |v, filter, counter| !counter.is_fixed() && filter.entries.is_empty() || v.allows(filter, counter);
@@ -29,12 +27,13 @@ faults! {
     /// A counter mask or an edge bit in the event selector keeps it from matching its entry.
     "filter-key-includes-modifiers" on INTEL: allows = |v, filter, counter| {
         let select = v.select(counter);
-        unlisted_if(select.counter_mask() != 0 || select.edge() || select.invert(), v, filter, counter)
+        let is_modified = select.counter_mask() != 0 || select.edge() || select.invert();
+        if is_modified { filter.action == EventFilter::DENY } else { v.allows(filter, counter) }
     };
     /// Before Linux 6.3, the TSX bits of an event selector kept it from matching its entry.
-    "filter-key-includes-tsx-bits" on VERSION_4: allows = |v, filter, counter| {
-        unlisted_if(v.select(counter).in_tx() || v.select(counter).in_tx_checkpointed(), v, filter, counter)
-    };
+    "filter-key-includes-tsx-bits" on VERSION_4:
+        allows where |v, filter, counter| v.select(counter).in_tx() || v.select(counter).in_tx_checkpointed() =>
+            filter.action == EventFilter::DENY;
     /// The last entry of the list is not searched.
     "filter-misses-last-entry" on INTEL: filter_entries = |entries| entries.truncate(entries.len().max(2) - 1);
     /// Only the first 256 entries are kept.
@@ -58,18 +57,13 @@ faults! {
     "masked-entry-compared-exactly" on INTEL:
         filter_entries = |entries| entries.iter_mut().for_each(|entry| *entry |= UMASK_MASK);
     /// A masked filter always allows what it lists, even when it should deny it.
-    "masked-deny-allows" on INTEL: install_filter = |installed, filter, vendor| {
-        let action = if filter.flags == EventFilter::MASKED_EVENTS {
-            filter.action & !EventFilter::DENY
-        } else {
-            filter.action
-        };
-        install(installed, EventFilter { action, ..filter }, vendor)
-    };
+    "masked-deny-allows" on INTEL:
+        install_filter where |installed, filter, vendor| filter.flags == EventFilter::MASKED_EVENTS =>
+            install(installed, EventFilter { action: filter.action & !EventFilter::DENY, ..filter }, vendor);
     /// A plain entry with stray bits is stripped of them, where it should match nothing.
-    "stray-entry-bits-stripped" on INTEL: install_filter = |installed, mut filter, vendor| {
-        filter.entries.iter_mut().filter(|_| filter.flags == 0).for_each(|entry| *entry &= 0xffff);
-        install(installed, filter, vendor)
+    "stray-entry-bits-stripped" on INTEL: install_filter where |installed, filter, vendor| filter.flags == 0 => {
+        let entries = filter.entries.iter().map(|entry| entry & 0xffff).collect();
+        install(installed, EventFilter { entries, ..filter }, vendor)
     };
 
     /// The bitmap of fixed counters is ignored.
@@ -82,10 +76,8 @@ faults! {
     "empty-fixed-bitmap-allows-all" on INTEL:
         allows = |v, filter, counter| counter.is_fixed() && filter.fixed_counters == 0 || v.allows(filter, counter);
     /// Bit 0 of the bitmap decides for every fixed counter.
-    "fixed-bitmap-bit-0-for-all" on INTEL: allows = |v, filter, counter| match counter {
-        Fixed(_) => allows_fixed_counter(filter, 0),
-        General(_) => v.allows(filter, counter),
-    };
+    "fixed-bitmap-bit-0-for-all" on INTEL:
+        allows where |v, filter, counter| counter.is_fixed() => allows_fixed_counter(filter, 0);
     /// The list of events applies to the fixed counters too, as one sentence of KVM's documentation has it.
     "fixed-filter-doc-mismatch" on INTEL: allows = |v, filter, counter| {
         let encoding = Event::of_fixed_counter(counter.index()).and_then(|event| v.claimed.encoding(event));
@@ -93,15 +85,11 @@ faults! {
             && encoding.is_none_or(|encoding| !counter.is_fixed() || allows_event(filter, encoding))
     };
     /// Under the mediated PMU, a denied fixed counter started when another's field was rewritten.
-    "mediated-fixed-filter-lost" on INTEL: write = |v, access, value| {
+    "mediated-fixed-filter-lost" on INTEL: write where |v, access, value| access.msr == msr::FIXED_CTR_CTRL => {
         let changed = v.silicon.fixed_control ^ value;
-        v.write_then(access, value, access.msr == msr::FIXED_CTR_CTRL, |v| {
-            for counter in v
-                .silicon
-                .pmu
-                .fixed_counters()
-                .filter(|counter| FixedControl::of(changed, counter.index()).into_bits() == 0)
-            {
+        let is_kept = |counter: &Counter| FixedControl::of(changed, counter.index()).into_bits() == 0;
+        v.write_then(access, value, |v| {
+            for counter in v.silicon.pmu.fixed_counters().filter(is_kept) {
                 v.silicon.swap_program(slot(counter), v.silicon.decode(counter));
             }
         })
@@ -125,19 +113,12 @@ faults! {
             v.count_emulated(emulated);
         };
     /// A new filter reaches only a VM's first vCPU.
-    "filter-reaches-first-vcpu-only" on INTEL: apply_filter = |v, filter| {
-        if v.index == 0 {
-            v.apply_filter(filter)
-        }
-    };
+    "filter-reaches-first-vcpu-only" on INTEL: apply_filter where |v, filter| v.index != 0 => ();
     /// A vCPU that is created after the filter escapes it.
     "filter-misses-later-vcpus" on INTEL: reset = |v| v.policy.events = None;
     /// One VM's filter applies to all VMs.
-    "filter-shared-between-vms" on INTEL: switch = |from, to| {
-        if to.policy.events.is_none() {
-            to.apply_filter(from.policy.events.clone())
-        }
-    };
+    "filter-shared-between-vms" on INTEL:
+        switch where |from, to| to.policy.events.is_none() => to.apply_filter(from.policy.events.clone());
     /// A new filter clears the counters.
     "filter-change-clears-counters" on INTEL: apply_filter = |v, filter| {
         v.silicon.units.iter_mut().for_each(|unit| unit.value = 0);
@@ -153,12 +134,9 @@ faults! {
         errno
     };
     /// A denied event's selector reads back disabled, which tells the guest of the filter.
-    "denied-select-reads-disabled" on INTEL: read = |v, access| match v.register(access.msr) {
-        Some(Register::Select(index)) => {
-            Some(v.select(General(index)).with_enable(v.silicon.units[usize::from(index)].program.enabled).into())
-        }
-        _ => v.read(access),
-    };
+    "denied-select-reads-disabled" on INTEL:
+        read where |v, access| let Some(Register::Select(index)) = v.register(access.msr) =>
+            Some(v.select(General(index)).with_enable(v.silicon.units[usize::from(index)].program.enabled).into());
     /// A denied counter at its maximum still overflows on an emulated instruction.
     "denied-counter-overflows" on INTEL: emulated = |v, emulated| {
         for slot in slots(v.programmed(|program| !program.enabled) & v.silicon.globally_enabled()) {
@@ -179,10 +157,9 @@ faults! {
         install(installed, EventFilter { flags: filter.flags & EventFilter::MASKED_EVENTS, ..filter }, vendor)
     };
     /// A list of exactly the greatest length is refused.
-    "filter-limit-off-by-one" on INTEL: install_filter = |installed, filter, vendor| match filter.entries.len() {
-        EventFilter::MOST_ENTRIES => Errno::TOO_BIG,
-        _ => install(installed, filter, vendor),
-    };
+    "filter-limit-off-by-one" on INTEL:
+        install_filter where |installed, filter, vendor| filter.entries.len() == EventFilter::MOST_ENTRIES =>
+            Errno::TOO_BIG;
     /// A list that is too long is refused with EINVAL, not E2BIG.
     "filter-too-long-wrong-errno" on INTEL:
         install_filter = |installed, filter, vendor| match install(installed, filter, vendor) {
@@ -208,14 +185,12 @@ faults! {
     };
     /// The MSR filter stops the host's own accesses.
     "msr-filter-applies-to-host" on INTEL:
-        read = |v, access| v.read(access).filter(|_| !v.policy.msrs.denied_reads.contains(&access.msr));
+        read where |v, access| v.policy.msrs.denied_reads.contains(&access.msr) => None;
     /// Denying the reads of a register denies its writes.
-    "msr-filter-mixes-directions" on INTEL: write = |v, access, value| {
-        (access.by_host || !v.policy.msrs.denied_reads.contains(&access.msr)) && v.write(access, value)
-    };
+    "msr-filter-mixes-directions" on INTEL:
+        write where |v, access, value| !access.by_host && v.policy.msrs.denied_reads.contains(&access.msr) => false;
     /// The MSR filter stops RDPMC.
-    "msr-filter-stops-rdpmc" on INTEL:
-        rdpmc = |v, rdpmc| v.rdpmc(rdpmc).filter(|_| v.policy.msrs.denied_reads.is_empty());
+    "msr-filter-stops-rdpmc" on INTEL: rdpmc where |v, rdpmc| !v.policy.msrs.denied_reads.is_empty() => None;
 }
 
 pub(super) fn count_unfiltered(v: &mut Vpmu, emulated: Emulated) {
@@ -223,8 +198,4 @@ pub(super) fn count_unfiltered(v: &mut Vpmu, emulated: Emulated) {
     v.apply_filter(None);
     v.count_emulated(emulated);
     v.apply_filter(filter);
-}
-
-fn unlisted_if(unlisted: bool, v: &Vpmu, filter: &EventFilter, counter: Counter) -> bool {
-    if unlisted { filter.action == EventFilter::DENY } else { v.allows(filter, counter) }
 }

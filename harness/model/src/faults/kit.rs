@@ -6,7 +6,7 @@ pub(super) use pmucheck_profiles::registers::{AmdEventSelect, EventSelect, Fixed
 pub(super) use pmucheck_profiles::{Counter, Encoding, Event, Msr, Pmu, cpuid, low_bits, msr};
 
 pub(super) use crate::hypervisor::{Access, Emulated, Fault, Hooks, Overflow, Pause, Rdpmc, Vpmu};
-pub(super) use crate::silicon::{Live, Program, Register, Rules, counter_at, slot, slots};
+pub(super) use crate::silicon::{Live, Program, Register, Rules, counter_at, mask, slot, slots};
 
 pub(super) const INTEL: &str = "all-events";
 pub(super) const VERSION_2: &str = "penryn";
@@ -43,12 +43,6 @@ impl Vpmu {
         self.reset_as(&pmu);
     }
 
-    pub(super) fn emulate_if(&mut self, applies: bool, change: impl FnOnce(&mut Pmu, &Pmu)) {
-        if applies {
-            self.emulate(change);
-        }
-    }
-
     pub(super) fn version(&self) -> u8 {
         self.silicon.pmu.version
     }
@@ -82,12 +76,16 @@ impl Vpmu {
         matches!(self.register(access.msr), Some(Register::Select(_)))
     }
 
-    pub(super) fn running(&mut self) -> u64 {
-        self.silicon.live(false, self.mode).0 | self.silicon.live(true, self.mode).0
+    pub(super) fn running(&self) -> u64 {
+        self.silicon.running(self.mode)
+    }
+
+    pub(super) fn add_to_running(&mut self, event: Event, count: u64) {
+        self.silicon.count(Live(self.running()), event, count);
     }
 
     /// The counter that `access` reaches, if it is running.
-    pub(super) fn running_counter(&mut self, access: Access) -> Option<Counter> {
+    pub(super) fn running_counter(&self, access: Access) -> Option<Counter> {
         self.counter(access).filter(|counter| self.running() & counter.global_bit() != 0)
     }
 
@@ -96,19 +94,20 @@ impl Vpmu {
         self.read(access).or(applies.then_some(0))
     }
 
-    /// Carries out a write, and then `spoil` if it was accepted and `applies`.
-    pub(super) fn write_then(
-        &mut self,
-        access: Access,
-        value: u64,
-        applies: bool,
-        spoil: impl FnOnce(&mut Self),
-    ) -> bool {
+    /// Carries out a write, and then `spoil` if it was accepted.
+    pub(super) fn write_then(&mut self, access: Access, value: u64, spoil: impl FnOnce(&mut Self)) -> bool {
         let accepted = self.write(access, value);
-        if accepted && applies {
+        if accepted {
             spoil(self);
         }
         accepted
+    }
+
+    /// Carries out a write, except that an event selector only stores it, and its counter goes on as it was.
+    pub(super) fn store_select(&mut self, access: Access, value: u64) -> bool {
+        let Some(Register::Select(index)) = self.register(access.msr) else { return self.write(access, value) };
+        self.silicon.units[usize::from(index)].select = value;
+        true
     }
 
     /// Takes back the status and the interrupt of those of `overflow`'s counters that are in `lost`.
@@ -124,9 +123,26 @@ impl Vpmu {
         }
     }
 
+    pub(super) fn remember(&mut self, counter: Counter, what: Option<u64>) {
+        self.forget(counter.global_bit());
+        self.memo.notes.extend(what.map(|what| (slot(counter), what)));
+    }
+
+    pub(super) fn remember_all(&mut self, counters: u64, what: u64) {
+        self.memo.notes.extend(slots(counters).map(|slot| (slot, what)));
+    }
+
+    pub(super) fn recall(&self, counter: Counter) -> Option<u64> {
+        self.memo.notes.get(&slot(counter)).copied()
+    }
+
+    pub(super) fn forget(&mut self, counters: u64) {
+        self.memo.notes.retain(|slot, _| counters >> slot & 1 == 0);
+    }
+
     /// The counters for which the fault remembers something.
     pub(super) fn remembered(&self) -> u64 {
-        self.memo.notes.keys().fold(0, |mask, slot| mask | 1 << slot)
+        mask(self.memo.notes.keys().copied())
     }
 
     /// Counts an emulated instruction on `counters`, whether or not they are live.
@@ -136,12 +152,11 @@ impl Vpmu {
 
     /// The counters whose programs pass `test`.
     pub(super) fn programmed(&self, test: impl Fn(&Program) -> bool) -> u64 {
-        let passing = slots(self.silicon.rules.counters).filter(|&slot| test(&self.silicon.units[slot].program));
-        passing.fold(0, |mask, slot| mask | 1 << slot)
+        mask(slots(self.silicon.rules.counters).filter(|&slot| test(&self.silicon.units[slot].program)))
     }
 
-    pub(super) fn live(&mut self, emulated: Emulated) -> u64 {
-        self.silicon.live(emulated.user, self.mode).0
+    pub(super) fn live(&self, emulated: Emulated) -> u64 {
+        self.silicon.counting(emulated.user, self.mode)
     }
 }
 
@@ -165,19 +180,21 @@ impl Access {
 }
 
 impl Program {
-    pub(super) fn count_if(&mut self, applies: bool, counted: Option<Event>) {
-        if applies {
+    pub(super) fn replace(&mut self, asked: Event, counted: Option<Event>) {
+        if self.event == Some(asked) {
             self.event = counted;
         }
-    }
-
-    pub(super) fn replace(&mut self, asked: Event, counted: Option<Event>) {
-        self.count_if(self.event == Some(asked), counted);
     }
 
     pub(super) fn count_cycles_for(&mut self, asked: Event) {
         self.replace(asked, Some(Event::CoreCycles));
     }
+}
+
+/// Counts an instruction, and remembers `part` of each running counter's program as it was until then.
+pub(super) fn remember_programs(v: &mut Vpmu, emulated: Emulated, part: fn(&Program) -> Option<u64>) {
+    v.memo.notes = slots(v.running()).filter_map(|slot| Some((slot, part(&v.silicon.units[slot].program)?))).collect();
+    v.count_emulated(emulated);
 }
 
 /// What a write through one of Intel's legacy counter registers stores, before it is cut to the counter's width.

@@ -18,7 +18,8 @@ faults! {
     "lbr-records-untaken-branches" on INTEL: transfer = |v, it| v.record_as(it, Branch { taken: true, ..it.branch });
     /// Interrupts and IRET are not recorded.
     "lbr-misses-far-branches" on ICE_LAKE:
-        transfer = |v, it| v.record_as(it, Branch { taken: it.branch.taken && it.branch.kind != BranchClass::Far, ..it.branch });
+        transfer where |v, it| it.branch.kind == BranchClass::Far =>
+            v.record_as(it, Branch { taken: false, ..it.branch });
     /// Emulated branches are not recorded, as in KVM.
     "lbr-misses-emulated-branches" on ICE_LAKE:
         transfer = |v, it| v.record_as(it, Branch { taken: it.branch.taken && !it.emulated, ..it.branch });
@@ -33,10 +34,9 @@ faults! {
         v.record_as(it, Branch { taken: it.branch.taken && has_room, ..it.branch });
     };
     /// The enable bit cannot be cleared.
-    "lbr-enable-sticks" on ICE_LAKE: write = |v, access, value| {
-        let was_on = v.silicon.debug_control.lbr();
-        v.write_then(access, value, was_on, |v| v.silicon.debug_control.set_lbr(true))
-    };
+    "lbr-enable-sticks" on ICE_LAKE:
+        write where |v, access, value| v.silicon.debug_control.lbr() =>
+            v.write_then(access, value, |v| v.silicon.debug_control.set_lbr(true));
 
     /// No LBR entry has the mispredict flag.
     "lbr-mispredict-never-set" on ICE_LAKE: reset = |v| v.lbr(|lbr| lbr.stack.mispredict = None);
@@ -65,13 +65,12 @@ faults! {
     /// The filter's two rings are the wrong way round.
     "lbr-rings-swapped" on KNIGHTS_LANDING: transfer = |v, it| v.record_branch(Transfer { user: !it.user, ..it });
     /// The filter takes an indirect call for a relative one.
-    "lbr-calls-confused" on ICE_LAKE: transfer = |v, it| {
-        let kind = if it.branch.kind == BranchClass::IndirectCall { BranchClass::Call } else { it.branch.kind };
-        v.record_as(it, Branch { kind, ..it.branch });
-    };
+    "lbr-calls-confused" on ICE_LAKE:
+        transfer where |v, it| it.branch.kind == BranchClass::IndirectCall =>
+            v.record_as(it, Branch { kind: BranchClass::Call, ..it.branch });
     /// Call-stack mode is dropped from MSR_LBR_SELECT.
     "lbr-call-stack-dropped" on ICE_LAKE:
-        write = |v, access, value| v.write_then(access, value, true, |v| v.lbr(|it| it.select.set_call_stack(false)));
+        write = |v, access, value| v.write_then(access, value, |v| v.lbr(|it| it.select.set_call_stack(false)));
     /// A PMI does not freeze the LBR.
     "lbr-never-frozen" on INTEL: overflow = |v, _| v.silicon.status &= !GLOBAL.with_lbr_frozen(true).into_bits();
     /// A PMI stops the LBR although the guest has not asked for that.
@@ -89,9 +88,8 @@ faults! {
     "lbr-guest-writes-dropped" on ICE_LAKE:
         write = |v, access, value| !access.by_host && v.is_entry(access) || v.write(access, value);
     /// A write of the depth that is already set does not clear the LBR entries.
-    "lbr-same-depth-keeps-records" on INTEL: write = |v, access, value| {
-        access.msr == msr::LBR_DEPTH && v.read(access) == Some(value) || v.write(access, value)
-    };
+    "lbr-same-depth-keeps-records" on INTEL:
+        write where |v, access, value| access.msr == msr::LBR_DEPTH && v.read(access) == Some(value) => true;
     /// IA32_LBR_DEPTH takes any value.
     "lbr-any-depth" on INTEL:
         write = |v, access, value| v.write(access, value) || v.is(access, Register::Lbr(LbrRegister::Depth));
@@ -100,25 +98,21 @@ faults! {
         write = |v, access, value| v.write(access, value) || v.is(access, Register::Lbr(LbrRegister::Control));
 
     /// Recording stays on during a VM exit, so the guest gets a branch of the host.
-    "lbr-records-host-on-exit" on ICE_LAKE: emulated = |v, emulated| {
+    "lbr-records-host-on-exit" on ICE_LAKE: emulated where |v, emulated| emulated.mnemonic == Mnemonic::Cpuid => {
         v.count_emulated(emulated);
-        if emulated.mnemonic == Mnemonic::Cpuid {
-            v.record_host_branch();
-        }
+        v.record_host_branch();
     };
     /// Recording stays on while the VMM runs.
     "lbr-records-vmm" on INTEL: pause = |v, _| v.record_host_branch();
     /// A new vCPU finds an address of the host in its oldest LBR entry.
     "lbr-host-records-at-reset" on ICE_LAKE: reset = |v| v.lbr(|lbr| lbr.entries[1][1] = HOST_ADDRESS);
     /// The LBR entries are left behind when the vCPU moves to another host CPU.
-    "lbr-lost-on-move" on ICE_LAKE: pause = |v, pause| v.wipe_lbr_if(pause == Pause::Move);
+    "lbr-lost-on-move" on ICE_LAKE: pause where |v, pause| pause == Pause::Move => v.wipe_lbr();
     /// LBR entries that are stopped are lost while the vCPU sleeps, as in KVM.
-    "lbr-lost-while-stopped" on ICE_LAKE: pause = |v, _| v.wipe_lbr_if(!v.silicon.is_recording());
+    "lbr-lost-while-stopped" on ICE_LAKE: pause where |v, pause| !v.silicon.is_recording() => v.wipe_lbr();
     /// LBR entries are saved only up to the first empty one, as in KVM.
-    "lbr-lost-behind-empty-record" on ICE_LAKE: pause = |v, _| {
-        let newest_is_empty = v.silicon.lbr.as_mut().is_some_and(|lbr| lbr.newest()[0] == 0);
-        v.wipe_lbr_if(newest_is_empty);
-    };
+    "lbr-lost-behind-empty-record" on ICE_LAKE:
+        pause where |v, pause| v.silicon.lbr.as_mut().is_some_and(|lbr| lbr.newest()[0] == 0) => v.wipe_lbr();
     /// The LBR entries are not switched between vCPUs.
     "lbr-shared-between-vcpus" on ICE_LAKE: switch = |from, to| to.silicon.lbr = from.silicon.lbr.clone();
     /// MSR_LBR_SELECT is not switched between vCPUs.
@@ -160,9 +154,7 @@ impl Vpmu {
         self.silicon.record_branch(Live(0), branch, false);
     }
 
-    fn wipe_lbr_if(&mut self, applies: bool) {
-        if applies {
-            self.lbr(|lbr| lbr.entries.fill([0; 3]));
-        }
+    fn wipe_lbr(&mut self) {
+        self.lbr(|lbr| lbr.entries.fill([0; 3]));
     }
 }

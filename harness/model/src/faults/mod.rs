@@ -4,13 +4,22 @@
 //! logic names no fault, and pays one indirect call for each step.
 
 /// Declares a file's faults. Each has a summary, a name, the profile on which it shows, and its hooks.
+///
+/// A hook is `hook = function`, or `hook where |arguments| condition => result` for a fault that leaves the
+/// hypervisor correct where the condition, which may be a `let`, does not hold.
 macro_rules! faults {
-    ($($(#[doc = $summary:literal])+ $name:literal on $profile:ident: $($hook:ident = $function:expr),+;)*) => {
+    ($(
+        $(#[doc = $summary:literal])+ $name:literal on $profile:ident:
+        $($hook:ident $(where |$($argument:tt),+| $(let $pattern:pat =)? $test:expr =>)? $(=)? $body:expr),+;
+    )*) => {
         pub(super) const FAULTS: &[Fault] = &[$(Fault {
             name: $name,
             profile: $profile,
             summary: concat!($($summary),+).trim_ascii(),
-            hooks: Hooks { $($hook: hook!($hook, $function),)+ ..Hooks::CORRECT },
+            hooks: Hooks {
+                $($hook: hook!($hook, function!($hook, $body $(, |$($argument),+| $(let $pattern =)? $test)?)),)+
+                ..Hooks::CORRECT
+            },
         },)*];
     };
 }
@@ -22,6 +31,17 @@ macro_rules! hook {
     };
     ($other:ident, $function:expr) => {
         $function
+    };
+}
+
+/// A hook's function, from either of its forms.
+macro_rules! function {
+    ($hook:ident, $function:expr) => { $function };
+    (program, $result:expr, |$($argument:tt),+| $($condition:tt)+) => {
+        |$($argument),+| if $($condition)+ { $result }
+    };
+    ($hook:ident, $result:expr, |$($argument:tt),+| $($condition:tt)+) => {
+        |$($argument),+| if $($condition)+ { $result } else { (Hooks::CORRECT.$hook)($($argument),+) }
     };
 }
 

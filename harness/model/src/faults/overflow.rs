@@ -22,11 +22,7 @@ faults! {
     /// The last general counter's overflow is lost.
     "last-counter-overflow-lost" on INTEL: overflow = |v, overflow| v.lose(overflow, General(7).global_bit());
     /// An overflow that an emulated instruction causes is lost.
-    "emulated-overflow-lost" on INTEL: overflow = |v, overflow| {
-        if overflow.emulated {
-            v.lose(overflow, u64::MAX)
-        }
-    };
+    "emulated-overflow-lost" on INTEL: overflow where |v, overflow| overflow.emulated => v.lose(overflow, u64::MAX);
     /// An overflow that an emulated instruction causes sets the status and raises no PMI.
     "emulated-overflow-no-pmi" on INTEL: overflow = |v, overflow| v.silicon.pmi &= !overflow.emulated;
     /// A fixed counter's overflow from an emulated instruction raises no PMI.
@@ -35,11 +31,7 @@ faults! {
     /// An overflow that an emulated instruction causes interrupts, whatever the interrupt bit.
     "emulated-overflow-always-pmi" on INTEL: overflow = |v, overflow| v.silicon.pmi |= overflow.emulated;
     /// An overflow that the CPU causes is lost.
-    "native-overflow-lost" on INTEL: overflow = |v, overflow| {
-        if !overflow.emulated {
-            v.lose(overflow, u64::MAX)
-        }
-    };
+    "native-overflow-lost" on INTEL: overflow where |v, overflow| !overflow.emulated => v.lose(overflow, u64::MAX);
     /// An overflow is signalled when the counter reaches its maximum, one event early.
     "overflow-one-event-early" on INTEL: emulated = |v, emulated| {
         v.count_emulated(emulated);
@@ -64,27 +56,16 @@ faults! {
         };
     /// Host perf stretches a period of one to two, so a counter at its maximum wraps on one event without a sign.
     "period-one-overflow-lost" on INTEL:
-        write = |v, access, value| match v.counter(access) {
-            Some(counter) => v.write_then(access, value, true, |v| {
-                let at_maximum = *v.value(counter) == v.silicon.rules.maximum_of(counter);
-                remember(v, counter, at_maximum.then_some(0));
-            }),
-            None => v.write(access, value),
-        },
+        write where |v, access, value| let Some(counter) = v.counter(access) => v.write_then(access, value, |v| {
+            let at_maximum = *v.value(counter) == v.silicon.rules.maximum_of(counter);
+            v.remember(counter, at_maximum.then_some(0));
+        }),
         overflow = |v, overflow| {
-            let stretched = v
-                .memo
-                .notes
-                .iter()
-                .filter(|&(_, &due)| due == 0 && !overflow.emulated)
-                .fold(0, |mask, (slot, _)| mask | 1 << slot);
-            v.memo.notes.retain(|slot, _| overflow.counters >> slot & 1 == 0);
-            postpone(v, overflow, stretched);
+            let stretched = mask(slots(overflow.counters).filter(|&slot| v.recall(counter_at(slot)) == Some(0)));
+            v.forget(overflow.counters);
+            postpone(v, overflow, if overflow.emulated { 0 } else { stretched });
         },
-        emulated = |v, emulated| {
-            signal_postponed(v);
-            v.count_emulated(emulated);
-        };
+        emulated = signal_then_count;
     /// A counter stops at its maximum.
     "counter-saturates" on INTEL: overflow = |v, overflow| {
         for slot in slots(overflow.counters) {
@@ -103,11 +84,8 @@ faults! {
     /// A counter overflows once, and never again after it has been re-armed.
     "second-overflow-lost" on INTEL: overflow = lose_second;
     /// A counter with a narrow width wraps there, and its overflow is looked for at the host's width.
-    "narrow-counter-never-overflows" on INTEL: overflow = |v, overflow| {
-        if v.claimed.general.width < v.host.offer.general.width {
-            v.lose(overflow, GENERAL);
-        }
-    };
+    "narrow-counter-never-overflows" on INTEL:
+        overflow where |v, overflow| v.claimed.general.width < v.host.offer.general.width => v.lose(overflow, GENERAL);
     /// Overflow is looked for at bit 32.
     "overflow-at-32-bits" on INTEL: emulated = |v, emulated| {
         v.count_emulated(emulated);
@@ -122,31 +100,26 @@ faults! {
     };
 
     /// Clearing one status bit clears them all.
-    "status-clear-clears-all" on INTEL: write = |v, access, value| {
-        v.write_then(access, value, access.by_guest(msr::GLOBAL_OVF_CTRL), |v| v.silicon.status = 0)
-    };
+    "status-clear-clears-all" on INTEL:
+        write where |v, access, value| access.by_guest(msr::GLOBAL_OVF_CTRL) =>
+            v.write_then(access, value, |v| v.silicon.status = 0);
     /// The status of the fixed counters cannot be cleared.
-    "fixed-status-sticks" on INTEL: write = |v, access, value| {
+    "fixed-status-sticks" on INTEL: write where |v, access, value| access.msr == msr::GLOBAL_OVF_CTRL => {
         let stuck = v.silicon.status & FIXED;
-        v.write_then(access, value, access.msr == msr::GLOBAL_OVF_CTRL, |v| v.silicon.status |= stuck)
+        v.write_then(access, value, |v| v.silicon.status |= stuck)
     };
     /// Reading the status clears it.
-    "status-cleared-by-read" on INTEL: read = |v, access| {
-        v.read(access).inspect(|_| {
-            if access.by_guest(msr::GLOBAL_STATUS) {
-                v.silicon.status = 0
-            }
-        })
-    };
+    "status-cleared-by-read" on INTEL:
+        read where |v, access| access.by_guest(msr::GLOBAL_STATUS) => v.read(access).inspect(|_| v.silicon.status = 0);
     /// Writing a counter clears its status.
-    "status-cleared-by-counter-write" on INTEL: write = |v, access, value| {
-        v.silicon.status &= !v.counter(access).filter(|_| !access.by_host).map_or(0, Counter::global_bit);
+    "status-cleared-by-counter-write" on INTEL: write where |v, access, value| !access.by_host => {
+        v.silicon.status &= !v.counter(access).map_or(0, Counter::global_bit);
         v.write(access, value)
     };
     /// Disabling a counter in PERF_GLOBAL_CTRL clears its status.
-    "status-cleared-by-disable" on INTEL: write = |v, access, value| {
-        v.write_then(access, value, access.by_guest(msr::GLOBAL_CTRL), |v| v.silicon.status &= value)
-    };
+    "status-cleared-by-disable" on INTEL:
+        write where |v, access, value| access.by_guest(msr::GLOBAL_CTRL) =>
+            v.write_then(access, value, |v| v.silicon.status &= value);
 
     /// An overflow interrupts, whatever the interrupt bit.
     "pmi-without-interrupt-bit" on INTEL: program = |_, _, program| program.interrupt = true;
@@ -156,25 +129,14 @@ faults! {
     "fixed-2-never-interrupts" on INTEL: program = |_, counter, program| program.interrupt &= counter != Fixed(2);
     /// A change to nothing but the interrupt bit of a running counter is not applied.
     "interrupt-bit-change-not-applied" on INTEL:
-        program = |v, counter, program| {
-            if let Some(&old) = v.memo.notes.get(&slot(counter)) {
-                program.interrupt = old == 1
-            }
-        },
-        emulated = |v, emulated| {
-            v.memo.notes =
-                slots(v.running()).map(|slot| (slot, v.silicon.units[slot].program.interrupt.into())).collect();
-            v.count_emulated(emulated);
-        };
+        program where |v, counter, program| let Some(old) = v.recall(counter) => program.interrupt = old == 1,
+        emulated = |v, emulated| remember_programs(v, emulated, |program| Some(program.interrupt.into()));
     /// Version 1, which has no status, gets no PMI either.
     "no-pmi-at-version-1" on INTEL: overflow = |v, _| v.silicon.pmi &= v.version() > 1;
     /// Before Linux 6.6, delivering the PMI did not mask LVTPC.
     "lvtpc-not-masked-on-pmi" on INTEL: pmi = |_, apic| apic.request(apic.lvtpc);
     /// Only a vectored interrupt masks LVTPC.
-    "lvtpc-not-masked-on-nmi" on INTEL: pmi = |v, apic| match apic.lvtpc == Lvtpc::NMI {
-        true => apic.request(apic.lvtpc),
-        false => v.deliver_pmi(apic),
-    };
+    "lvtpc-not-masked-on-nmi" on INTEL: pmi where |v, apic| apic.lvtpc == Lvtpc::NMI => apic.request(apic.lvtpc);
     /// The PMI comes although LVTPC is masked.
     "lvtpc-mask-ignored" on INTEL: pmi = |v, apic| {
         apic.lvtpc.set_masked(apic.lvtpc == Lvtpc::new().with_masked(true));
@@ -186,11 +148,7 @@ faults! {
         apic.lvtpc.set_masked(true);
     };
     /// A PMI that should be an NMI is lost.
-    "pmi-as-nmi-lost" on INTEL: pmi = |v, apic| {
-        if apic.lvtpc != Lvtpc::NMI {
-            v.deliver_pmi(apic)
-        }
-    };
+    "pmi-as-nmi-lost" on INTEL: pmi where |v, apic| apic.lvtpc == Lvtpc::NMI => ();
     /// The PMI is raised again for as long as a status bit stays set.
     "pmi-level-triggered" on INTEL: emulated = |v, emulated| {
         v.count_emulated(emulated);
@@ -200,18 +158,14 @@ faults! {
     };
     /// Before Linux 6.6, one overflow could bring a second PMI through deferred work.
     "two-pmis-in-one-exit" on ZEN_4:
-        overflow = |v, overflow| v.memo.notes.extend((v.silicon.pmi && overflow.emulated).then_some((0, 0))),
+        overflow where |v, overflow| v.silicon.pmi && overflow.emulated => _ = v.memo.notes.insert(0, 0),
         emulated = |v, emulated| {
             v.silicon.pmi |= v.memo.notes.remove(&0).is_some();
             v.count_emulated(emulated);
         };
     /// Before Linux 6.8, the next emulated instruction reported the CPU's overflow again.
     "hardware-plus-emulated-double-overflow" on ZEN_4:
-        overflow = |v, overflow| {
-            if !overflow.emulated {
-                v.memo.notes.extend(slots(overflow.counters).map(|slot| (slot, 0)))
-            }
-        },
+        overflow where |v, overflow| !overflow.emulated => v.remember_all(overflow.counters, 0),
         emulated = |v, emulated| {
             let counting = v.live(emulated) & v.programmed(|program| program.event == Some(Event::Instructions));
             slots(v.remembered() & counting).for_each(|slot| v.silicon.overflow(slot));
@@ -243,12 +197,8 @@ faults! {
     };
     /// Before Linux 5.7, a write to a running counter did not move its overflow.
     "write-running-counter-stale-period" on INTEL:
-        write = |v, access, value| rewrite(v, access, value, |v, counter, _| remember(v, counter, Some(0))),
-        overflow = |v, overflow| {
-            if !overflow.emulated {
-                v.lose(overflow, v.remembered())
-            }
-        };
+        write = |v, access, value| rewrite(v, access, value, |v, counter, _| v.remember(counter, Some(0))),
+        overflow where |v, overflow| !overflow.emulated => v.lose(overflow, v.remembered());
     /// In Linux 6.1, writing a small value to a running instruction counter looked like an overflow.
     "write-running-false-overflow" on INTEL: write = |v, access, value| {
         rewrite(v, access, value, |v, counter, counted| {
@@ -261,11 +211,8 @@ faults! {
     "write-running-late-overflow" on INTEL:
         write = |v, access, value| {
             rewrite(v, access, value, |v, counter, counted| {
-                remember(
-                    v,
-                    counter,
-                    Some(counted).filter(|&counted| counted > 0 && v.event(counter) != Some(Event::Instructions)),
-                );
+                let is_late = counted > 0 && v.event(counter) != Some(Event::Instructions);
+                v.remember(counter, is_late.then_some(counted));
             })
         },
         overflow = |v, overflow| v.lose(overflow, v.remembered());
@@ -274,30 +221,22 @@ faults! {
         write = |v, access, value| {
             rewrite(v, access, value, |v, counter, counted| {
                 let is_offset = *v.value(counter) < counted && v.event(counter) != Some(Event::Instructions);
-                remember(v, counter, is_offset.then_some(counted));
+                v.remember(counter, is_offset.then_some(counted));
             })
         },
-        emulated = |v, emulated| {
-            signal_postponed(v);
-            v.count_emulated(emulated);
-        },
-        overflow = |v, overflow| v.memo.notes.retain(|slot, _| overflow.counters >> slot & 1 == 0);
+        emulated = signal_then_count,
+        overflow = |v, overflow| v.forget(overflow.counters);
 }
 
 pub(super) fn lose_second(v: &mut Vpmu, overflow: Overflow) {
     v.lose(overflow, v.remembered());
-    v.memo.notes.extend(slots(overflow.counters).map(|slot| (slot, 0)));
-}
-
-fn remember(v: &mut Vpmu, counter: Counter, what: Option<u64>) {
-    v.memo.notes.remove(&slot(counter));
-    v.memo.notes.extend(what.map(|what| (slot(counter), what)));
+    v.remember_all(overflow.counters, 0);
 }
 
 /// Holds back the overflow of `counters` until they have counted one more event.
 fn postpone(v: &mut Vpmu, overflow: Overflow, counters: u64) {
     v.lose(overflow, counters);
-    v.memo.notes.extend(slots(overflow.counters & counters).map(|slot| (slot, 1)));
+    v.remember_all(overflow.counters & counters, 1);
 }
 
 /// Signals an overflow for each counter that has reached the value that is remembered for it, unless that is zero.
@@ -309,6 +248,11 @@ fn signal_postponed(v: &mut Vpmu) {
     }
 }
 
+fn signal_then_count(v: &mut Vpmu, emulated: Emulated) {
+    signal_postponed(v);
+    v.count_emulated(emulated);
+}
+
 /// Carries out a write. If it is to a running counter, `spoil` learns how much that has counted since its last write.
 fn rewrite(v: &mut Vpmu, access: Access, value: u64, spoil: impl FnOnce(&mut Vpmu, Counter, u64)) -> bool {
     let Some(counter) = v.counter(access) else { return v.write(access, value) };
@@ -316,10 +260,10 @@ fn rewrite(v: &mut Vpmu, access: Access, value: u64, spoil: impl FnOnce(&mut Vpm
     let start = v.memo.written.get(&msr).copied().unwrap_or(0);
     let counted = v.value(counter).wrapping_sub(start) & v.silicon.rules.maximum_of(counter);
     let is_running = v.running_counter(access).is_some();
-    v.write_then(access, value, true, |v| {
+    v.write_then(access, value, |v| {
         let written = *v.value(counter);
         v.memo.written.insert(msr, written);
-        remember(v, counter, None);
+        v.remember(counter, None);
         if is_running {
             spoil(v, counter, counted);
         }

@@ -40,14 +40,14 @@ faults! {
     };
     /// A counter is reloaded with the value that was last written to it.
     "pebs-reloads-first-value" on ICE_LAKE:
-        write = |v, access, value| {
-            v.counter(access).map(|counter| v.memo.notes.insert(slot(counter), value));
+        write where |v, access, value| let Some(counter) = v.counter(access) => {
+            v.remember(counter, Some(value));
             v.write(access, value)
         },
         sample = |v, memory, cpu| {
             let due = v.silicon.pebs.due;
             v.sample(memory, cpu);
-            slots(due).for_each(|slot| v.silicon.units[slot].value = v.memo.notes.get(&slot).copied().unwrap_or(0));
+            slots(due).for_each(|slot| v.silicon.units[slot].value = v.recall(counter_at(slot)).unwrap_or(0));
         };
     /// A counter that samples loses some hundred events in an exit to user space.
     "pebs-events-lost-on-exit" on ICE_LAKE: pause = |v, _| {
@@ -71,14 +71,13 @@ faults! {
         v.sample(memory, cpu);
     };
     /// A counter's bit in IA32_PEBS_ENABLE cannot be cleared.
-    "pebs-enable-sticks" on ICE_LAKE: write = |v, access, value| {
-        v.write(access, if access.msr == msr::PEBS_ENABLE { value | v.silicon.pebs.enabled } else { value })
-    };
+    "pebs-enable-sticks" on ICE_LAKE:
+        write where |v, access, value| access.msr == msr::PEBS_ENABLE =>
+            v.write(access, value | v.silicon.pebs.enabled);
     /// A counter that samples does so in every ring.
-    "pebs-in-all-rings" on ICE_LAKE: program = |v, counter, program| {
-        let samples = v.silicon.pebs.enabled & counter.global_bit() != 0;
-        (program.os, program.user) = (program.os || samples, program.user || samples);
-    };
+    "pebs-in-all-rings" on ICE_LAKE:
+        program where |v, counter, program| v.silicon.pebs.enabled & counter.global_bit() != 0 =>
+            (program.os, program.user) = (true, true);
     /// An emulated instruction triggers no PEBS record, as in KVM.
     "pebs-misses-emulated-events" on ICE_LAKE: emulated = |v, emulated| {
         v.count_emulated(emulated);

@@ -10,11 +10,8 @@ faults! {
     /// Before Linux 6.0, PERF_GLOBAL_CTRL came out of reset with the fixed counters' bits set too.
     "global-ctrl-reset-fixed-bits" on INTEL: reset = |v| v.silicon.global_control = v.rules().counters;
     /// With no general counter, the mask for the reset value wraps round to all ones.
-    "global-ctrl-reset-without-counters" on INTEL: reset = |v| {
-        if v.silicon.pmu.general_bits() == 0 {
-            v.silicon.global_control = u64::MAX;
-        }
-    };
+    "global-ctrl-reset-without-counters" on INTEL:
+        reset where |v| v.silicon.pmu.general_bits() == 0 => v.silicon.global_control = u64::MAX;
     /// A counter comes out of reset with what its last user left in it.
     "counter-not-reset" on INTEL: reset = |v| *v.value(General(1)) = 0x5a5a;
     /// The fixed counters' control comes out of reset with a stale interrupt bit.
@@ -32,19 +29,16 @@ faults! {
     /// The bit for adaptive PEBS can be set without PEBS.
     "adaptive-bit-without-pebs" on INTEL: reset = |v| v.rules().select |= SELECT.with_adaptive_record(true).into_bits();
     /// A reserved bit of an event selector is dropped, as on AMD, and does not fault.
-    "evtsel-reserved-dropped" on INTEL: write = |v, access, value| {
-        v.write(access, if v.is_select(access) { value & v.silicon.rules.select } else { value })
-    };
+    "evtsel-reserved-dropped" on INTEL:
+        write where |v, access, value| v.is_select(access) => v.write(access, value & v.silicon.rules.select);
     /// A write to an event selector that faults has taken effect already.
-    "faulting-evtsel-write-lands" on INTEL: write = |v, access, value| {
-        if v.is_select(access) {
-            v.write(access, value & v.silicon.rules.select);
-        }
+    "faulting-evtsel-write-lands" on INTEL: write where |v, access, value| v.is_select(access) => {
+        v.write(access, value & v.silicon.rules.select);
         v.write(access, value)
     };
     /// An event selector reads back without its counter mask.
     "evtsel-read-truncated" on INTEL:
-        read = |v, access| v.read(access).map(|value| if v.is_select(access) { value & !0xff00_0000 } else { value });
+        read where |v, access| v.is_select(access) => Some(v.read(access)? & !0xff00_0000);
     /// Before Linux 5.18, every counter took IN_TXCP.
     "in-txcp-on-any-counter" on VERSION_4: reset = |v| v.rules().select |= v.rules().special_select;
     /// KVM tests the wrong bits of CPUID for TSX, so a guest without it can set IN_TX.
@@ -70,13 +64,12 @@ faults! {
     /// PERF_GLOBAL_CTRL is checked against the reserved bits of the status.
     "global-ctrl-takes-status-bits" on INTEL: reset = |v| v.rules().global_control = v.rules().status_clear;
     /// Reserved bits of PERF_GLOBAL_CTRL are dropped, as on AMD, and do not fault.
-    "global-ctrl-reserved-dropped" on INTEL: write = |v, access, value| {
-        v.write(access, if access.msr == msr::GLOBAL_CTRL { value & v.silicon.rules.global_control } else { value })
-    };
+    "global-ctrl-reserved-dropped" on INTEL:
+        write where |v, access, value| access.msr == msr::GLOBAL_CTRL =>
+            v.write(access, value & v.silicon.rules.global_control);
     /// PERF_GLOBAL_CTRL reads back only its lower half.
-    "global-ctrl-read-truncated" on INTEL: read = |v, access| {
-        v.read(access).map(|value| if access.msr == msr::GLOBAL_CTRL { value & GENERAL } else { value })
-    };
+    "global-ctrl-read-truncated" on INTEL:
+        read where |v, access| access.msr == msr::GLOBAL_CTRL => Some(v.read(access)? & GENERAL);
     /// The guest can write PERF_GLOBAL_STATUS.
     "status-writable-by-guest" on INTEL:
         write = |v, access, value| v.write(access.swapped(access.by_guest(msr::GLOBAL_STATUS)), value);
@@ -92,78 +85,63 @@ faults! {
     "fixed-ctrl-at-version-1" on INTEL:
         read = |v, access| v.read_or_zero(access, v.version() == 1 && access.msr == msr::FIXED_CTR_CTRL);
     /// The test for the global registers is off by one, so version 2 lacks them as KVM's version 1 does.
-    "v2-has-no-global-ctrl" on INTEL:
-        read = |v, access| v.read(access).filter(|_| v.version() != 2 || access.msr != msr::GLOBAL_CTRL);
+    "v2-has-no-global-ctrl" on INTEL: read where |v, access| v.version() == 2 && access.msr == msr::GLOBAL_CTRL => None;
 
     /// A legacy write to a counter is not sign-extended.
-    "legacy-write-zero-extended" on INTEL: write = |v, access, value| match access.is_in(msr::PMC) && !access.by_host {
-        true => v.write(access.swapped(v.counter(access).is_some()), value & GENERAL),
-        false => v.write(access, value),
-    };
+    "legacy-write-zero-extended" on INTEL:
+        write where |v, access, value| access.is_in(msr::PMC) && !access.by_host =>
+            v.write(access.swapped(v.counter(access).is_some()), value & GENERAL);
     /// A legacy write to a counter keeps all 64 bits, as the host's does.
     "legacy-write-full-width" on INTEL: write = |v, access, value| {
         v.write(access.swapped(!access.by_host && access.is_in(msr::PMC) && v.counter(access).is_some()), value)
     };
     /// A full-width write is sign-extended from bit 31.
-    "full-width-write-sign-extended" on INTEL: write = |v, access, value| {
-        v.write_then(access, value, access.is_in(msr::A_PMC), |v| {
-            v.write(access, sign_extended(value) & v.silicon.rules.maximum[0]);
-        })
-    };
+    "full-width-write-sign-extended" on INTEL:
+        write where |v, access, value| access.is_in(msr::A_PMC) =>
+            v.write(access, value) && v.write(access, sign_extended(value) & v.silicon.rules.maximum[0]);
     /// A write to a fixed counter is sign-extended from bit 31.
-    "fixed-write-sign-extended" on INTEL: write = |v, access, value| {
-        v.write_then(access, value, access.is_in(msr::FIXED_CTR), |v| {
-            v.write(access, sign_extended(value) & v.silicon.rules.maximum[1]);
-        })
-    };
+    "fixed-write-sign-extended" on INTEL:
+        write where |v, access, value| access.is_in(msr::FIXED_CTR) =>
+            v.write(access, value) && v.write(access, sign_extended(value) & v.silicon.rules.maximum[1]);
     /// A full-width write that is too wide is cut short, and does not fault.
-    "full-width-overwide-write-no-gp" on INTEL: write = |v, access, value| {
-        v.write(access, if access.is_in(msr::A_PMC) { value & v.silicon.rules.maximum[0] } else { value })
-    };
+    "full-width-overwide-write-no-gp" on INTEL:
+        write where |v, access, value| access.is_in(msr::A_PMC) => v.write(access, value & v.silicon.rules.maximum[0]);
     /// KVM cuts short a write to a fixed counter that is too wide, where hardware faults.
-    "fixed-ctr-overwide-write-no-gp" on INTEL: write = |v, access, value| {
-        v.write(access, if access.is_in(msr::FIXED_CTR) { value & v.silicon.rules.maximum[1] } else { value })
-    };
+    "fixed-ctr-overwide-write-no-gp" on INTEL:
+        write where |v, access, value| access.is_in(msr::FIXED_CTR) =>
+            v.write(access, value & v.silicon.rules.maximum[1]);
     /// The full-width aliases exist although IA32_PERF_CAPABILITIES denies them.
     "full-width-alias-always-present" on INTEL:
         read = |v, access| v.read(legacy_alias(access)),
-        write =
-            |v, access, value| v.write(if v.counter(access).is_some() { access } else { legacy_alias(access) }, value);
+        write where |v, access, value| v.counter(access).is_none() => v.write(legacy_alias(access), value);
     /// A full-width alias can be written and not read.
-    "full-width-alias-unreadable" on INTEL: read = |v, access| v.read(access).filter(|_| !access.is_in(msr::A_PMC));
+    "full-width-alias-unreadable" on INTEL: read where |v, access| access.is_in(msr::A_PMC) => None;
     /// A counter reads only its low 32 bits through the legacy register.
-    "legacy-read-truncated" on INTEL:
-        read = |v, access| v.read(access).map(|value| if access.is_in(msr::PMC) { value & GENERAL } else { value });
+    "legacy-read-truncated" on INTEL: read where |v, access| access.is_in(msr::PMC) => Some(v.read(access)? & GENERAL);
     /// Parallels' counts were off by 2^31: here, a legacy write loses that bit and keeps its extension.
-    "parallels-count-off-by-2-31" on INTEL: write = |v, access, value| match v.counter(access) {
-        Some(counter) => v.write_then(access, value, access.is_in(msr::PMC), |v| *v.value(counter) &= !(1 << 31)),
-        None => v.write(access, value),
-    };
+    "parallels-count-off-by-2-31" on INTEL:
+        write where |v, access, value| let Some(Register::LegacyCounter(index)) = v.register(access.msr) =>
+            v.write_then(access, value, |v| *v.value(General(index)) &= !(1 << 31));
     /// A write to an event selector clears its counter.
-    "evtsel-write-clears-counter" on INTEL: write = |v, access, value| match v.register(access.msr) {
-        Some(Register::Select(index)) => v.write_then(access, value, true, |v| *v.value(General(index)) = 0),
-        _ => v.write(access, value),
-    };
+    "evtsel-write-clears-counter" on INTEL:
+        write where |v, access, value| let Some(Register::Select(index)) = v.register(access.msr) =>
+            v.write_then(access, value, |v| *v.value(General(index)) = 0);
     /// A write of zero to a counter is skipped as a no-op.
     "counter-write-of-zero-skipped" on INTEL:
         write = |v, access, value| value == 0 && v.counter(access).is_some() || v.write(access, value);
     /// Counters 4 to 7 are the same storage as counters 0 to 3.
-    "upper-counters-alias-lower" on INTEL: write = |v, access, value| match v.counter(access) {
-        Some(General(index @ 4..)) => {
-            v.write_then(access, value, true, |v| *v.value(General(index - 4)) = *v.value(General(index)))
-        }
-        _ => v.write(access, value),
-    };
+    "upper-counters-alias-lower" on INTEL:
+        write where |v, access, value| let Some(General(index @ 4..)) = v.counter(access) =>
+            v.write_then(access, value, |v| *v.value(General(index - 4)) = *v.value(General(index)));
     /// KVM's fallback for the first two absent counters covers all of them.
     "absent-counter-msrs-no-gp" on INTEL:
         read = |v, access| v.read_or_zero(access, access.is_in(msr::PMC) || access.is_in(msr::PERFEVTSEL));
     /// The first two counters' registers fault when those counters are absent, which breaks old guests.
     "legacy-fallback-removed" on INTEL:
-        read = |v, access| v.read(access).filter(|_| access.by_host || v.register(access.msr).is_some());
+        read where |v, access| !access.by_host && v.register(access.msr).is_none() => None;
     /// A write to an absent fixed counter is dropped, and does not fault.
     "absent-fixed-write-dropped" on INTEL:
-        write =
-            |v, access, value| v.write(access, value) || v.counter(access).is_none() && access.is_in(msr::FIXED_CTR);
+        write where |v, access, value| access.is_in(msr::FIXED_CTR) && v.counter(access).is_none() => true;
     /// An Intel guest reaches AMD's core counters.
     "intel-accepts-amd-msrs" on INTEL: read = |v, access| v.read_or_zero(access, access.is_in(msr::AMD_CTR));
 
@@ -174,10 +152,9 @@ faults! {
     "perf-capabilities-without-pdcm" on INTEL:
         read = |v, access| v.read_or_zero(access, access.msr == msr::PERF_CAPABILITIES);
     /// The guest reads the host's IA32_PERF_CAPABILITIES, whatever the VMM set.
-    "host-capabilities-show-through" on INTEL: read = |v, access| match access.by_guest(msr::PERF_CAPABILITIES) {
-        true => v.read(access).and(v.host.offer.capabilities.map(PerfCapabilities::into_bits)),
-        false => v.read(access),
-    };
+    "host-capabilities-show-through" on INTEL:
+        read where |v, access| access.by_guest(msr::PERF_CAPABILITIES) =>
+            v.read(access).and(v.host.offer.capabilities.map(PerfCapabilities::into_bits));
     /// IA32_MISC_ENABLE says that there is no performance monitoring, as under a VMM that leaves it to KVM.
     "misc-enable-perfmon-bit-clear" on INTEL: read = |v, access| {
         v.silicon.misc_enable.set_perfmon_available(false);
@@ -223,8 +200,7 @@ faults! {
     /// Ring 3 cannot use RDPMC even with CR4.PCE.
     "rdpmc-refused-in-ring-3" on INTEL: rdpmc = |v, rdpmc| v.rdpmc(Rdpmc { permitted: !rdpmc.user, ..rdpmc });
     /// The instruction emulator's RDPMC knows no fixed counters.
-    "emulated-rdpmc-lacks-fixed" on INTEL:
-        rdpmc = |v, rdpmc| v.rdpmc(rdpmc).filter(|_| !rdpmc.forced || rdpmc.ecx >> 16 == 0);
+    "emulated-rdpmc-lacks-fixed" on INTEL: rdpmc where |v, rdpmc| rdpmc.forced && rdpmc.ecx >> 16 != 0 => None;
 }
 
 pub(super) fn fast_rdpmc(v: &mut Vpmu, rdpmc: Rdpmc) -> Option<u64> {

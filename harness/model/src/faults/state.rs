@@ -33,9 +33,8 @@ faults! {
     "host-cannot-write-status" on INTEL:
         write = |v, access, value| access.msr != msr::GLOBAL_STATUS && v.write(access, value);
     /// The host's write to PERF_GLOBAL_STATUS adds to it.
-    "host-status-write-accumulates" on INTEL: write = |v, access, value| {
-        v.write(access, if access.msr == msr::GLOBAL_STATUS { value | v.silicon.status } else { value })
-    };
+    "host-status-write-accumulates" on INTEL:
+        write where |v, access, value| access.msr == msr::GLOBAL_STATUS => v.write(access, value | v.silicon.status);
     /// Before Linux 6.5, the host could set reserved bits of PERF_GLOBAL_STATUS.
     "host-can-set-reserved-status" on INTEL: write = write_any_status;
     /// The host can set reserved bits of an event selector.
@@ -46,57 +45,40 @@ faults! {
         write = |v, access, value| v.write(access, value) || access.by_host && v.is(access, Register::GlobalControl);
     /// The host's write to the register that clears the status does clear it.
     "host-ovf-ctrl-write-clears-status" on INTEL:
-        write =
-            |v, access, value| v.write(access.swapped(access.by_host && v.is(access, Register::StatusClear)), value);
+        write where |v, access, value| v.is(access, Register::StatusClear) =>
+            v.write(access.swapped(access.by_host), value);
     /// A restored event selector is stored and not acted on, so its counter stands still.
     "restored-counter-not-restarted" on INTEL: write = restore_without_restart;
     /// A restored control of the fixed counters is stored and not acted on.
     "restored-fixed-counter-not-restarted" on INTEL:
-        write = |v, access, value| match access.by_host && v.is(access, Register::FixedControl) {
-            true => {
-                value & !v.silicon.rules.fixed_control == 0 && {
-                    v.silicon.fixed_control = value;
-                    true
-                }
+        write where |v, access, value| access.by_host && v.is(access, Register::FixedControl) => {
+            let is_valid = value & !v.silicon.rules.fixed_control == 0;
+            if is_valid {
+                v.silicon.fixed_control = value;
             }
-            false => v.write(access, value),
+            is_valid
         };
     /// Restoring PERF_GLOBAL_STATUS raises a PMI that the guest has had already.
-    "restored-status-raises-pmi" on INTEL: write = |v, access, value| {
-        v.write_then(access, value, access.by_host && access.msr == msr::GLOBAL_STATUS, |v| {
-            v.silicon.pmi |= value != 0
-        })
-    };
+    "restored-status-raises-pmi" on INTEL:
+        write where |v, access, value| access.by_host && access.msr == msr::GLOBAL_STATUS =>
+            v.write_then(access, value, |v| v.silicon.pmi |= value != 0);
     /// A restored counter never overflows, because its period is that of the value before.
     "restored-counter-keeps-old-period" on INTEL:
-        write = |v, access, value| {
-            if let Some(counter) = v.counter(access) {
-                v.memo.notes.remove(&slot(counter));
-                v.memo.notes.extend(access.by_host.then_some((slot(counter), 0)));
-            }
+        write where |v, access, value| let Some(counter) = v.counter(access) => {
+            v.remember(counter, access.by_host.then_some(0));
             v.write(access, value)
         },
         overflow = |v, overflow| v.lose(overflow, v.remembered());
     /// The host reads a running counter as it was last written, without what it has counted.
     "host-reads-stale-counter" on INTEL:
-        write = |v, access, value| {
-            v.write_then(access, value, true, |v| {
-                if let Some(counter) = v.counter(access) {
-                    let written = *v.value(counter);
-                    v.memo.notes.insert(slot(counter), written);
-                }
-            })
-        },
-        read = |v, access| match v.running_counter(access).filter(|_| access.by_host) {
-            Some(counter) => Some(v.memo.notes.get(&slot(counter)).copied().unwrap_or(0)),
-            None => v.read(access),
-        };
+        write where |v, access, value| let Some(counter) = v.counter(access) =>
+            v.write_then(access, value, |v| v.remember(counter, Some(v.silicon.units[slot(counter)].value))),
+        read where |v, access| let Some(counter) = v.running_counter(access) =>
+            if access.by_host { v.recall(counter).or(Some(0)) } else { v.read(access) };
     /// Xen changed the BTS and PEBS bits of IA32_MISC_ENABLE when a guest migrated.
-    "xen-misc-enable-changes-on-migration" on INTEL: write = |v, access, value| {
-        v.write_then(access, value, access.by_host && access.msr == msr::MISC_ENABLE, |v| {
-            v.silicon.misc_enable.set_pebs_unavailable(false)
-        })
-    };
+    "xen-misc-enable-changes-on-migration" on INTEL:
+        write where |v, access, value| access.by_host && access.msr == msr::MISC_ENABLE =>
+            v.write_then(access, value, |v| v.silicon.misc_enable.set_pebs_unavailable(false));
 
     /// Before Linux 6.8, a change of CPUID left the old PMU's state in place.
     "stale-state-after-cpuid-change" on INTEL: set_cpuid = keep_state;
@@ -116,57 +98,44 @@ faults! {
         write = |v, access, value| !(v.has_run && access.msr == msr::PERF_CAPABILITIES) && v.write(access, value);
     /// Before Linux 6.13, the host read IA32_PERF_CAPABILITIES without PDCM, and could not write that value back.
     "perf-capabilities-not-restorable" on INTEL:
-        read = |v, access| match access.by_host && access.msr == msr::PERF_CAPABILITIES {
-            true => v.silicon.pmu.capabilities.or(v.host.offer.capabilities).map(PerfCapabilities::into_bits),
-            false => v.read(access),
-        };
+        read where |v, access| access.by_host && access.msr == msr::PERF_CAPABILITIES =>
+            v.silicon.pmu.capabilities.or(v.host.offer.capabilities).map(PerfCapabilities::into_bits);
     /// The host can claim capabilities that the hypervisor lacks.
     "perf-capabilities-unchecked" on INTEL:
         write = |v, access, value| v.write(access, value) || !v.has_run && v.is(access, Register::Capabilities);
     /// A change of IA32_PERF_CAPABILITIES is stored, and the full-width aliases do not follow it.
-    "perf-capabilities-change-not-applied" on INTEL: write = |v, access, value| {
-        let old = v.silicon.clone();
-        v.write_then(access, value, access.msr == msr::PERF_CAPABILITIES, |v| v.silicon = old)
-    };
+    "perf-capabilities-change-not-applied" on INTEL:
+        write where |v, access, value| access.msr == msr::PERF_CAPABILITIES => {
+            let old = v.silicon.clone();
+            v.write_then(access, value, |v| v.silicon = old)
+        };
 
     /// What the counters have counted is lost when the vCPU halts.
-    "counts-lost-on-halt" on INTEL: pause = |v, pause| lose_counts(v, pause == Pause::Halt);
+    "counts-lost-on-halt" on INTEL: pause where |v, pause| pause == Pause::Halt => lose_counts(v);
     /// What the counters have counted is lost at an exit to user space.
-    "counts-lost-on-user-exit" on INTEL: pause = |v, pause| lose_counts(v, pause == Pause::UserSpace);
+    "counts-lost-on-user-exit" on INTEL: pause where |v, pause| pause == Pause::UserSpace => lose_counts(v);
     /// What the counters have counted is lost when the vCPU moves to another host CPU.
-    "counts-lost-on-cpu-move" on INTEL: pause = |v, pause| lose_counts(v, pause == Pause::Move);
+    "counts-lost-on-cpu-move" on INTEL: pause where |v, pause| pause == Pause::Move => lose_counts(v);
     /// Cycles go on counting while the vCPU is halted.
-    "cycles-counted-while-halted" on INTEL: pause = |v, pause| {
-        if pause == Pause::Halt {
-            let live = Live(v.running());
-            v.silicon.count(live, Event::CoreCycles, 1 << 24);
-            v.silicon.count(live, Event::ReferenceCycles, 1 << 24);
-        }
+    "cycles-counted-while-halted" on INTEL: pause where |v, pause| pause == Pause::Halt => {
+        v.add_to_running(Event::CoreCycles, 1 << 24);
+        v.add_to_running(Event::ReferenceCycles, 1 << 24);
     };
     /// The VMM's own instructions are counted.
-    "user-space-instructions-counted" on INTEL: pause = |v, pause| {
-        if pause == Pause::UserSpace {
-            let live = Live(v.running());
-            v.silicon.count(live, Event::Instructions, 2_000);
-        }
-    };
+    "user-space-instructions-counted" on INTEL:
+        pause where |v, pause| pause == Pause::UserSpace => v.add_to_running(Event::Instructions, 2_000);
     /// The clean-up of idle host events, after the vCPU was off its CPU, takes those of running counters too.
-    "cleanup-stops-running-counters" on INTEL: pause = |v, pause| {
-        let running = v.running();
-        v.stop(if pause == Pause::UserSpace { 0 } else { running });
-    };
+    "cleanup-stops-running-counters" on INTEL: pause where |v, pause| pause != Pause::UserSpace => v.stop(v.running());
     /// PERF_GLOBAL_STATUS is not saved at an exit to user space.
     "status-lost-on-user-exit" on INTEL: pause = |v, _| v.silicon.status = 0;
     /// A vCPU finds the counters of its VM's last one to run.
-    "counters-shared-between-vcpus" on INTEL: switch = |from, to| share_counters(from, to, from.vm == to.vm);
+    "counters-shared-between-vcpus" on INTEL:
+        switch where |from, to| from.vm == to.vm => share_counters(from, to, GENERAL | FIXED);
     /// A vCPU finds the counters that another VM left on the host CPU.
-    "counters-leak-between-vms" on INTEL: switch = |from, to| share_counters(from, to, from.vm != to.vm);
+    "counters-leak-between-vms" on INTEL:
+        switch where |from, to| from.vm != to.vm => share_counters(from, to, GENERAL | FIXED);
     /// The fixed counters are not switched between vCPUs.
-    "fixed-counters-not-switched" on INTEL: switch = |from, to| {
-        for counter in to.silicon.pmu.fixed_counters() {
-            *to.value(counter) = *from.value(counter);
-        }
-    };
+    "fixed-counters-not-switched" on INTEL: switch = |from, to| share_counters(from, to, FIXED);
     /// A vCPU finds the overflow status of the one before.
     "status-leaks-between-vcpus" on INTEL: switch = |from, to| to.silicon.status |= from.silicon.status;
     /// A vCPU finds the PERF_GLOBAL_CTRL of the one before.
@@ -188,7 +157,7 @@ pub(super) fn write_any_status(v: &mut Vpmu, access: Access, value: u64) -> bool
 
 pub(super) fn restore_without_restart(v: &mut Vpmu, access: Access, value: u64) -> bool {
     let Some(Register::Select(index)) = v.register(access.msr) else { return v.write(access, value) };
-    v.write_then(access, value, access.by_host, |v| v.stop(1 << index))
+    v.write_then(access, value, |v| v.stop(u64::from(access.by_host) << index))
 }
 
 pub(super) fn keep_state(v: &mut Vpmu, pmu: &Pmu) -> bool {
@@ -198,16 +167,14 @@ pub(super) fn keep_state(v: &mut Vpmu, pmu: &Pmu) -> bool {
     accepted
 }
 
-pub(super) fn share_counters(from: &mut Vpmu, to: &mut Vpmu, applies: bool) {
-    for counter in to.silicon.pmu.counters().filter(|_| applies) {
-        *to.value(counter) = *from.value(counter);
+pub(super) fn share_counters(from: &mut Vpmu, to: &mut Vpmu, counters: u64) {
+    for slot in slots(to.silicon.rules.counters & counters) {
+        to.silicon.units[slot].value = from.silicon.units[slot].value;
     }
 }
 
-pub(super) fn lose_counts(v: &mut Vpmu, applies: bool) {
-    for slot in slots(if applies { v.running() } else { 0 }) {
-        v.silicon.units[slot].value = 0;
-    }
+pub(super) fn lose_counts(v: &mut Vpmu) {
+    slots(v.running()).for_each(|slot| v.silicon.units[slot].value = 0);
 }
 
 fn as_if_new(v: &mut Vpmu, act: impl FnOnce(&mut Vpmu) -> bool) -> bool {

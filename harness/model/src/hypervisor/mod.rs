@@ -104,15 +104,9 @@ impl Model {
         (hooks.listed)(&mut listed);
         let surroundings = options.noise.map(|seed| Surroundings::new(seed, &offer));
         let at_once = surroundings.map_or(Capacity::of(&offer), |surroundings| surroundings.at_once);
+        let host = Host { offer, listed, hooks, surroundings, at_once, forced_emulation: options.forced_emulation };
         Self {
-            host: Arc::new(Host {
-                offer,
-                listed,
-                hooks,
-                surroundings,
-                at_once,
-                forced_emulation: options.forced_emulation,
-            }),
+            host: Arc::new(host),
             memory: Memory::new(),
             decoded: Cache::new(),
             vms: Vec::new(),

@@ -52,7 +52,7 @@ impl Vpmu {
             return Some(layout::EFER | if self.mode == Mode::Host { EFER_SVME } else { 0 });
         }
         let reads_zero = || is_legacy_fallback(msr) || by_host && self.host.listed.contains(&msr);
-        self.silicon.rdmsr(msr).ok().or_else(|| reads_zero().then_some(0))
+        self.silicon.rdmsr(msr).ok().or_else(|| if reads_zero() { Some(0) } else { None })
     }
 
     /// Whether the write was accepted.

@@ -5,6 +5,7 @@ use iced_x86::Mnemonic;
 use pmucheck_guest::x86::{FORCED_EMULATION_PREFIX, Start, layout, protocol};
 use pmucheck_machine::Exit;
 use pmucheck_profiles::Msr;
+use pmucheck_profiles::lbr::BranchClass;
 
 use super::bus::GuestBus;
 use super::{Access, Emulated, Hooks, Overflow, Pause, Rdpmc, Transfer, Vpmu};
@@ -12,7 +13,7 @@ use crate::apic::Apic;
 use crate::cpu::{Cache, Cpu, Op, RAX, RBX, RCX, RDX, Trap, decode};
 use crate::memory::Memory;
 use crate::noise::Noise;
-use crate::silicon::{Branch, BranchKind, CpuState, Retired};
+use crate::silicon::{Branch, CpuState, Retired};
 
 const INVALID_OPCODE: u8 = 6;
 const GENERAL_PROTECTION: u8 = 13;
@@ -136,10 +137,8 @@ impl Vcpu {
         }
         self.cpu.rip = outcome?.unwrap_or(op.next);
         if let Some(branch) = branch {
-            (self.hooks.transfer)(
-                &mut self.pmu,
-                Transfer { branch, live, user: self.cpu.ring() != 0, emulated: exited },
-            );
+            let transfer = Transfer { branch, live, user: self.cpu.ring() != 0, emulated: exited };
+            (self.hooks.transfer)(&mut self.pmu, transfer);
             self.notice_overflow(exited);
         }
         if self.pmu.silicon.pebs_due() {
@@ -179,7 +178,9 @@ impl Vcpu {
             }
             Mnemonic::Wrmsr => {
                 cpu.require_ring_0()?;
-                (self.hooks.write)(pmu, access, cpu.pair()).then_some(()).ok_or(Trap::GeneralProtection)?;
+                if !(self.hooks.write)(pmu, access, cpu.pair()) {
+                    return Err(Trap::GeneralProtection);
+                }
             }
             Mnemonic::Hlt => self.halted = cpu.require_ring_0().map(|()| true)?,
             _ if op.immediate == u64::from(protocol::PORT) => cpu.require_io_privilege()?,
@@ -229,7 +230,7 @@ impl Vcpu {
         let vector = if self.apic.nmi_pending && !self.cpu.nmi_blocked {
             (self.apic.nmi_pending, self.cpu.nmi_blocked) = (false, true);
             layout::vector::NMI
-        } else if let Some(vector) = self.apic.deliverable().filter(|_| interruptible) {
+        } else if interruptible && let Some(vector) = self.apic.deliverable() {
             self.apic.accept(vector);
             vector
         } else if self.halted {
@@ -258,7 +259,7 @@ impl Vcpu {
         };
         let from = std::mem::replace(&mut cpu.rip, handler);
         let (branch, live) =
-            (Branch { kind: BranchKind::Far, from, to: handler, taken: true }, silicon.live(false, *mode));
+            (Branch { kind: BranchClass::Far, from, to: handler, taken: true }, silicon.live(false, *mode));
         (self.hooks.transfer)(&mut self.pmu, Transfer { branch, live, user: false, emulated: false });
         None
     }

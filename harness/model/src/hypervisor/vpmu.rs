@@ -161,7 +161,7 @@ impl Vpmu {
     }
 
     pub fn rdpmc(&self, rdpmc: Rdpmc) -> Option<u64> {
-        self.silicon.rdpmc(rdpmc.ecx).filter(|_| rdpmc.permitted)
+        if rdpmc.permitted { self.silicon.rdpmc(rdpmc.ecx) } else { None }
     }
 
     /// KVM counts an instruction once it has taken effect: the WRMSR that starts a counter is counted, and the one

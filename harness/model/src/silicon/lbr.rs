@@ -4,7 +4,7 @@ use pmucheck_profiles::lbr::{BranchClass, Flag, LbrControl, LbrInfo, LbrSelect, 
 use pmucheck_profiles::registers::Global;
 use pmucheck_profiles::{Event, Msr, low_bits, msr};
 
-use super::{Branch, BranchKind, Live, Refusal, Silicon};
+use super::{Branch, Live, Refusal, Silicon};
 
 /// What every LBR entry gives as the time since the one before it.
 const CYCLES: u16 = 3;
@@ -42,10 +42,11 @@ impl LbrState {
     pub fn register(&self, msr: Msr) -> Option<LbrRegister> {
         let Stack { is_architectural, filters, .. } = self.stack;
         match msr {
-            msr::LBR_SELECT => (!is_architectural && filters.rings).then_some(LbrRegister::Select),
-            msr::LBR_TOS => (!is_architectural).then_some(LbrRegister::Top),
-            msr::LBR_CTL => is_architectural.then_some(LbrRegister::Control),
-            msr::LBR_DEPTH => is_architectural.then_some(LbrRegister::Depth),
+            msr::LBR_SELECT if !is_architectural && filters.rings => Some(LbrRegister::Select),
+            msr::LBR_TOS if !is_architectural => Some(LbrRegister::Top),
+            msr::LBR_CTL if is_architectural => Some(LbrRegister::Control),
+            msr::LBR_DEPTH if is_architectural => Some(LbrRegister::Depth),
+            msr::LBR_SELECT | msr::LBR_TOS | msr::LBR_CTL | msr::LBR_DEPTH => None,
             _ => (0..).zip(self.stack.columns()).find_map(|(column, first)| {
                 let index = msr.0.checked_sub(first?.0).filter(|&index| (index as usize) < self.entries.len())?;
                 Some(LbrRegister::Entry { index: index as u8, column })
@@ -167,8 +168,8 @@ impl Silicon {
         };
         let keeps_call_stack = lbr.select.call_stack() || lbr.control.call_stack();
         match branch.kind {
-            BranchKind::Return if keeps_call_stack => lbr.pop(),
-            BranchKind::Call if keeps_call_stack && branch.to == branch.from + CALL_BYTES => {}
+            BranchClass::Return if keeps_call_stack => lbr.pop(),
+            BranchClass::Call if keeps_call_stack && branch.to == branch.from + CALL_BYTES => {}
             _ => {
                 lbr.push(branch, mispredicted);
                 self.count(live, Event::LbrInserts, 1);

@@ -17,8 +17,9 @@ use std::collections::BTreeMap;
 
 pub(crate) use lbr::{LbrRegister, LbrState};
 pub use pebs::{CpuState, LinearMemory};
-pub use pipeline::{Branch, BranchKind, Retired, Work};
+pub use pipeline::{Branch, Retired, Work};
 use pipeline::{Pipeline, Tally};
+use pmucheck_profiles::lbr::BranchClass;
 use pmucheck_profiles::registers::{DebugControl, Global, MiscEnable};
 use pmucheck_profiles::{Counter, Event, Msr, Pmu};
 pub(crate) use program::Program;
@@ -130,6 +131,10 @@ pub(crate) fn slots(mut mask: u64) -> impl Iterator<Item = usize> {
     })
 }
 
+pub(crate) fn mask(slots: impl Iterator<Item = usize>) -> u64 {
+    slots.fold(0, |mask, slot| mask | 1 << slot)
+}
+
 impl Silicon {
     /// The PMU as it comes out of reset.
     pub fn new(pmu: &Pmu) -> Self {
@@ -166,7 +171,17 @@ impl Silicon {
     #[inline]
     pub fn live(&mut self, user: bool, mode: Mode) -> Live {
         self.outgoing = None;
-        Live(self.armed.by_ring[user as usize] & self.armed.by_mode[mode as usize] & self.globally_enabled())
+        Live(self.counting(user, mode))
+    }
+
+    #[inline]
+    pub(crate) fn counting(&self, user: bool, mode: Mode) -> u64 {
+        self.armed.by_ring[user as usize] & self.armed.by_mode[mode as usize] & self.globally_enabled()
+    }
+
+    /// The counters that count in some ring.
+    pub(crate) fn running(&self, mode: Mode) -> u64 {
+        self.counting(false, mode) | self.counting(true, mode)
     }
 
     /// The running instruction flushes the cache line at `address`.
@@ -196,7 +211,7 @@ impl Silicon {
         for slot in slots(live.0) {
             let unit = &mut self.units[slot];
             let conditional = unit.program.conditional_branches
-                && retired.branch.is_some_and(|branch| branch.kind == BranchKind::Conditional);
+                && retired.branch.is_some_and(|branch| branch.kind == BranchClass::Conditional);
             let plain = unit.program.event.map_or(conditional.into(), |event| tally[event]);
             let count = if by_cycle >> slot & 1 == 1 { std::mem::take(&mut unit.matches) } else { plain };
             self.add(slot, count.into());

@@ -4,7 +4,7 @@
 
 use std::ops::{Index, IndexMut};
 
-pub use pmucheck_profiles::lbr::BranchClass as BranchKind;
+use pmucheck_profiles::lbr::BranchClass;
 use pmucheck_profiles::{Event, Pmu};
 
 /// How much work an instruction is.
@@ -22,7 +22,7 @@ pub enum Work {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Branch {
-    pub kind: BranchKind,
+    pub kind: BranchClass,
     pub from: u64,
     /// Of no meaning unless it was taken.
     pub to: u64,
@@ -256,7 +256,7 @@ impl Pipeline {
     #[inline]
     pub fn mispredicts(&mut self, branch: Branch) -> bool {
         match branch.kind {
-            BranchKind::Conditional => {
+            BranchClass::Conditional => {
                 let index = (branch.from as usize ^ usize::from(self.history & 0xf) << 6) % self.directions.len();
                 let confidence = &mut self.directions[index];
                 let predicted = *confidence >= 2;
@@ -264,11 +264,11 @@ impl Pipeline {
                 self.history = self.history << 1 | u8::from(branch.taken);
                 predicted != branch.taken
             }
-            BranchKind::IndirectJump | BranchKind::IndirectCall => {
+            BranchClass::IndirectJump | BranchClass::IndirectCall => {
                 let target = &mut self.targets[branch.from as usize % self.targets.len()];
                 std::mem::replace(target, branch.to as u32) != branch.to as u32
             }
-            BranchKind::Jump | BranchKind::Call | BranchKind::Return | BranchKind::Far => false,
+            BranchClass::Jump | BranchClass::Call | BranchClass::Return | BranchClass::Far => false,
         }
     }
 }

@@ -72,9 +72,10 @@ impl Silicon {
             };
         }
         let select = EventSelect::from_bits(self.units[slot(counter)].select);
-        let event = Event::with_encoding(self.pmu.vendor, self.encoding(index));
-        let is_precise_branches = self.rules.pebs.is_some_and(|pebs| pebs.branches == self.encoding(index));
-        let event = event.or(is_precise_branches.then_some(Event::Branches));
+        let encoding = self.encoding(index);
+        let is_precise_branches = self.rules.pebs.is_some_and(|pebs| pebs.branches == encoding);
+        let event =
+            if is_precise_branches { Some(Event::Branches) } else { Event::with_encoding(self.pmu.vendor, encoding) };
         let shared = Program {
             event: event.filter(|&event| self.rules.events.contains(event)),
             enabled: select.enable(),
@@ -93,13 +94,9 @@ impl Silicon {
             Vendor::Amd => {
                 let select = AmdEventSelect::from_bits(select.into_bits());
                 let conditional_branches =
-                    self.pmu.signature.family() >= 0x17 && self.encoding(index) == Encoding::AMD_CONDITIONAL_BRANCHES;
-                Program {
-                    conditional_branches,
-                    guest_only: select.guest_only(),
-                    host_only: select.host_only(),
-                    ..shared
-                }
+                    self.pmu.signature.family() >= 0x17 && encoding == Encoding::AMD_CONDITIONAL_BRANCHES;
+                let (guest_only, host_only) = (select.guest_only(), select.host_only());
+                Program { conditional_branches, guest_only, host_only, ..shared }
             }
         }
     }

@@ -38,7 +38,7 @@ fn measure<const N: usize>(selects: [EventSelect; N], flushing: bool) -> [u64; N
         silicon.access(0x1008);
         step(&mut silicon, None);
         step(&mut silicon, None);
-        step(&mut silicon, Some(Branch { kind: BranchKind::Conditional, from: 8, to: 0, taken: random.bool() }));
+        step(&mut silicon, Some(Branch { kind: BranchClass::Conditional, from: 8, to: 0, taken: random.bool() }));
     }
     silicon.drain();
     std::array::from_fn(|index| silicon.rdpmc(index as u32).unwrap())
