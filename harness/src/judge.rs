@@ -7,6 +7,7 @@ use pmucheck_guest::x86::{Exception, protocol};
 use pmucheck_guest::{Bug, BugStatus, Ending, Expectation, Expectations, Observations, PmuMode, Run, SelfCheck, Shown};
 use pmucheck_profiles::{Field, Pmu, Vendor};
 
+use crate::plan::Plan;
 use crate::result::{BasisFacts, BugFacts, CaseResult, FieldDifference, Miss, Status};
 
 /// What may be said about a miss that has the symptom of one of KVM's bugs.
@@ -21,9 +22,11 @@ enum Recognition {
 }
 
 impl Recognition {
-    fn on(target: &Target) -> Self {
-        match target {
-            Target::X86(x86) if let Some(mode) = x86.platform.kvm_mode => Self::Kvm(x86.base.vendor, mode),
+    fn on(plan: &Plan) -> Self {
+        match &plan.target {
+            Target::X86(x86) if let Some(mode) = x86.platform.kvm_mode.or(plan.guessed_mode) => {
+                Self::Kvm(x86.base.vendor, mode)
+            }
             Target::X86(x86) if x86.platform.kvm_rules => Self::Named,
             _ => Self::None,
         }
@@ -49,10 +52,10 @@ fn blank(variant: &Variant, status: Status) -> CaseResult {
     }
 }
 
-pub fn judge(target: &Target, variant: &Variant, payload: &Payload, run: &Run) -> CaseResult {
+pub fn judge(plan: &Plan, variant: &Variant, payload: &Payload, run: &Run) -> CaseResult {
     let mut result = match &run.ending {
         Ending::Finished(self_check) => {
-            let mut result = checked(variant, payload.expectations(), &run.observations, Recognition::on(target));
+            let mut result = checked(variant, payload.expectations(), &run.observations, Recognition::on(plan));
             let counts = |SelfCheck { evaluated, misses }: &SelfCheck| (*evaluated, misses.len());
             if self_check.as_ref().is_some_and(|guest| counts(guest) != (result.checks, result.misses.len())) {
                 result.status = Status::Error;
@@ -66,16 +69,13 @@ pub fn judge(target: &Target, variant: &Variant, payload: &Payload, run: &Run) -
                 Payload::Power(_) => format!("the instruction at {address:#x}"),
             };
             let exception = Exception::SHOWN.value((*vector).into());
-            without_run(
-                variant,
-                Status::Fail,
-                format!("{instruction} must not fault, and raised exception {exception}"),
-            )
+            let reason = format!("{instruction} must not fault, and raised exception {exception}");
+            without_run(variant, Status::Fail, reason)
         }
         Ending::Crashed(how) => without_run(variant, Status::Fail, how),
         Ending::TimedOut => without_run(variant, Status::Error, "the guest did not finish in time and was stopped"),
     };
-    if let Target::X86(x86) = target
+    if let Target::X86(x86) = &plan.target
         && result.status != Status::Pass
     {
         result.cpuid = Some(cpuid_as_read(&x86.base, &run.observations));
@@ -185,7 +185,7 @@ mod tests {
     use rstest::rstest;
 
     use super::*;
-    use crate::plan::{Choice, Plan};
+    use crate::plan::Choice;
 
     const OPEN: Bug =
         Bug { id: "open", summary: "", status: BugStatus::Open(Scope::INTEL.in_mode(PmuMode::PerfBased)) };

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use pmucheck_cases::x86::EventList;
 use pmucheck_cases::{Case, Payload, Target, Tier, Variant, cases, selects, x86};
+use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::Platform;
 use pmucheck_profiles::{EventFile, ExtendedLeaf, Pmu, Profile};
 
@@ -42,6 +43,9 @@ pub struct Plan {
     pub obstacle: Option<String>,
     /// Whether the backend can give each variant a CPUID of its own.
     pub crafts_cpuid: bool,
+    /// Where the mode of KVM's PMU is unknown, the one whose known bugs the judge allows for. It is kept out of `target`,
+    /// so that it changes no payload.
+    pub guessed_mode: Option<PmuMode>,
     pub profile_fields: Vec<AskedAndOffered>,
     /// What no run of this plan can show, whatever it selects.
     pub not_verified: Vec<String>,
@@ -49,7 +53,8 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(target: Target) -> Self {
-        Self { target, obstacle: None, crafts_cpuid: true, profile_fields: Vec::new(), not_verified: Vec::new() }
+        let (profile_fields, not_verified) = Default::default();
+        Self { target, obstacle: None, crafts_cpuid: true, guessed_mode: None, profile_fields, not_verified }
     }
 
     /// A guest gets as much of `profile` as `platform` offers. Without a profile, it gets the whole offer.
@@ -85,11 +90,6 @@ impl Plan {
         Ok(())
     }
 
-    /// The tier that runs when `asked` is asked for. Without crafted CPUIDs, the larger tiers would only add skips.
-    pub fn tier(&self, asked: Tier) -> Tier {
-        if self.crafts_cpuid || asked == Tier::Selftest { asked } else { Tier::Quick }
-    }
-
     /// The variants that `choice` selects, in the order of a report.
     pub fn select(&self, choice: &Choice) -> Vec<Variant> {
         cases().flat_map(|case| self.select_from(case, choice)).filter(|variant| choice.is_in_shard(variant)).collect()
@@ -98,7 +98,9 @@ impl Plan {
     fn select_from(&self, case: &'static Case, choice: &Choice) -> Vec<Variant> {
         let (id, in_tier) = (case.to_string(), |tier| case.variants(&self.target, tier));
         let is_whole = choice.filters.is_empty() || choice.filters.iter().any(|filter| selects(filter, &id));
-        let mut variants = if is_whole { in_tier(self.tier(choice.tier)) } else { Vec::new() };
+        // Without crafted CPUIDs, the larger tiers would only add skips.
+        let tier = if self.crafts_cpuid || choice.tier == Tier::Selftest { choice.tier } else { Tier::Quick };
+        let mut variants = if is_whole { in_tier(tier) } else { Vec::new() };
         // A full id works in any tier.
         for typed in choice.filters.iter().filter_map(|filter| filter.strip_prefix(&id)?.strip_prefix('.')) {
             let name = case.variant_name(typed);

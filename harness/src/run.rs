@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::Instant;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use indexmap::IndexMap;
 use indicatif::ProgressBar;
 use pmucheck_cases::{Payload, Variant};
@@ -188,21 +188,21 @@ pub fn schedule(plan: &Plan, runners: Option<&dyn Runners>, request: &Request) -
     let queue = Mutex::new(chunks.into_iter());
     let next = || queue.lock().expect("no job panics with the queue locked").next();
     let places: Vec<_> = variants.iter().map(|_| OnceLock::new()).collect();
+    let start = |job| runners.context("the backend has no machine")?.start(job, plan, &request.interrupted);
     let work = |job| -> Result<BTreeSet<String>> {
-        let (mut runner, mut not_verified) = (None, BTreeSet::new());
+        let (mut runner, mut not_verified) = (None::<Box<dyn Runner>>, BTreeSet::new());
         while let Some(Chunk { payload, positions }) = next()
             && !request.is_interrupted()
         {
             let payload = payload.get_or_init(|| plan.payload(&variants[positions[0]]));
-            if let (Ok(_), None, Some(runners)) = (payload, &runner, runners) {
-                runner = Some(runners.start(job, plan, &request.interrupted)?);
-            }
             for &position in &positions {
                 let variant = &variants[position];
                 let result = match (payload, &mut runner) {
-                    (Ok(payload), Some(runner)) => run_one(runner.as_mut(), plan, variant, payload)?,
-                    (Ok(_), None) => judge::without_run(variant, Status::Error, "the backend has no machine"),
                     (Err(reason), _) => judge::without_run(variant, Status::Skip, reason),
+                    (Ok(payload), Some(runner)) => run_one(runner.as_mut(), plan, variant, payload)?,
+                    (Ok(payload), unstarted) => {
+                        run_one(unstarted.insert(start(job)?).as_mut(), plan, variant, payload)?
+                    }
                 };
                 // The signal may have cut this run short.
                 if request.is_interrupted() {
@@ -236,7 +236,7 @@ pub fn schedule(plan: &Plan, runners: Option<&dyn Runners>, request: &Request) -
 /// Runs and judges one variant, whose payload is `payload`.
 pub fn run_one(runner: &mut dyn Runner, plan: &Plan, variant: &Variant, payload: &Payload) -> Result<CaseResult> {
     let mut result = match runner.run(variant, payload)? {
-        Ok(run) => judge::judge(&plan.target, variant, payload, &run),
+        Ok(run) => judge::judge(plan, variant, payload, &run),
         Err(reason) => judge::without_run(variant, Status::Error, reason),
     };
     if result.status == Status::Fail

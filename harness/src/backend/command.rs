@@ -1,12 +1,10 @@
 //! The backend `command`: the boot image under any VMM that prints its serial port. The backend `qemu` builds on it.
 
 use std::ffi::OsString;
-use std::path::Path;
-use std::process::Command;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use pmucheck_cases::Target;
 use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::Platform;
@@ -14,70 +12,24 @@ use pmucheck_guest::x86::image::log::{self, Log};
 use pmucheck_profiles::Profile;
 
 use super::image::{self, Contents, SurveyedMachine};
-use super::vmm::{self, Limits, Session, Stop, as_file};
+use super::vmm::{Session, Stop, Vmm};
 use crate::plan::{Choice, Plan};
 use crate::result::{BackendKind, Status};
 use crate::run::{Backend, Boot, Execution, Request, Results};
 
-/// Stands for the image's path in a VMM's command line.
-pub const IMAGE: &str = "{image}";
-
-/// A command line that boots [`IMAGE`] and prints COM1.
-#[derive(Clone)]
-pub struct Vmm {
-    /// The program, then its arguments.
-    pub words: Vec<OsString>,
-    /// For each boot.
-    pub time_limit: Duration,
-}
-
-impl Vmm {
-    pub fn name(&self) -> impl std::fmt::Display {
-        self.words[0].display()
-    }
-
-    pub fn command(&self, image: &Path) -> Command {
-        let with_path = |word: &OsString| match word.to_str() {
-            Some(word) => word.replace(IMAGE, &image.to_string_lossy()).into(),
-            None => word.clone(),
-        };
-        let mut command = Command::new(&self.words[0]);
-        command.args(self.words[1..].iter().map(with_path));
-        command
-    }
-
-    pub fn limits<'a>(&self, interrupted: &'a AtomicBool) -> Limits<'a> {
-        Limits { time: self.time_limit, interrupted, is_last_line: &log::is_last_line }
-    }
-
-    fn boot(&self, image: &[u8], interrupted: &AtomicBool) -> Result<Session> {
-        vmm::run(&mut self.command(as_file(image)?.path()), self.limits(interrupted))
-    }
-
-    /// What `read` makes of the one boot in `session`.
-    fn read<T>(&self, session: &Session, read: impl FnOnce(&Log) -> Result<T>) -> Result<T> {
-        let text = image::without_escapes(&session.serial);
-        let result = Log::all_in(&text).and_then(|logs| {
-            read(logs.first().context(
-                "the image printed nothing. The VMM must boot an ELF file by PVH or Multiboot, with 64 MiB of memory, \
-                 and print the serial port 0x3f8 on standard output",
-            )?)
-        });
-        result.with_context(|| match session.stop {
-            Stop::TimedOut => {
-                format!("{} was stopped after {} s (--time-limit)", self.name(), self.time_limit.as_secs())
-            }
-            _ => format!("cannot use the log from {}", self.name()),
-        })
-    }
-
-    pub fn survey(&self, interrupted: &AtomicBool) -> Result<SurveyedMachine> {
-        let session = self.boot(&image::of_survey(), interrupted)?;
-        if session.stop == Stop::Interrupted {
-            bail!("interrupted");
-        }
-        self.read(&session, SurveyedMachine::of)
-    }
+/// What `read` makes of the one boot in `session`.
+fn read_log<T>(vmm: &Vmm, session: &Session, read: impl FnOnce(&Log) -> Result<T>) -> Result<T> {
+    let text = image::without_escapes(&session.serial);
+    let result = Log::all_in(&text).and_then(|logs| {
+        read(logs.first().context(
+            "the image printed nothing. The VMM must boot an ELF file by PVH or Multiboot, with 64 MiB of memory, \
+             and print the serial port 0x3f8 on standard output",
+        )?)
+    });
+    result.with_context(|| match session.stop {
+        Stop::TimedOut => format!("{} was stopped after {} s (--time-limit)", vmm.name(), vmm.time_limit.as_secs()),
+        _ => format!("cannot use the log from {}", vmm.name()),
+    })
 }
 
 /// The cases on whatever a VMM gives its guest.
@@ -91,29 +43,39 @@ pub struct UnderVmm {
 }
 
 pub fn open(
-    vmm: Vmm,
+    words: &[OsString],
+    time_limit: Duration,
     profile: Option<&Profile>,
     pmu_mode: Option<PmuMode>,
     interrupted: &AtomicBool,
 ) -> Result<Backend> {
-    let mut machine = vmm.survey(interrupted)?;
-    if machine.environment.is_kvm && machine.pmu.exists() {
-        machine.host.pmu_mode = pmu_mode;
-    }
-    let mut under_vmm = UnderVmm::new(vmm, machine, profile);
+    let mut under_vmm = UnderVmm::survey(words.to_vec(), time_limit, profile, interrupted)?;
     under_vmm.contents.pmu_mode = pmu_mode;
+    if under_vmm.machine.environment.is_kvm && under_vmm.machine.pmu.exists() {
+        under_vmm.machine.host.pmu_mode = pmu_mode;
+    }
     Ok(under_vmm.backend(BackendKind::Command, under_vmm.clone()))
 }
 
 impl UnderVmm {
-    pub fn new(vmm: Vmm, machine: SurveyedMachine, profile: Option<&Profile>) -> Self {
+    /// Boots the VMM with the command line `words` once, to see what a guest is given.
+    pub fn survey(
+        words: Vec<OsString>,
+        time_limit: Duration,
+        profile: Option<&Profile>,
+        interrupted: &AtomicBool,
+    ) -> Result<Self> {
+        let vmm = Vmm { words, time_limit, is_last_line: log::is_last_line };
+        let session = vmm.boot(&image::of_survey(), interrupted)?;
+        ensure!(session.stop != Stop::Interrupted, "interrupted");
+        let machine = read_log(&vmm, &session, SurveyedMachine::of)?;
         let comparison = Plan::x86(Platform::bare(machine.pmu.clone()), profile);
         // A profile cannot narrow what the VMM gives, so the cases run on all of that, unless it asks for no PMU at all.
         let pmu = match &comparison.target {
             Target::X86(target) if !target.base.exists() => &target.base,
             _ => &machine.pmu,
         };
-        Self { contents: Contents::new(pmu), vmm, machine, comparison }
+        Ok(Self { contents: Contents::new(pmu), vmm, machine, comparison })
     }
 
     pub fn backend(&self, kind: BackendKind, boot: impl Boot + 'static) -> Backend {
@@ -132,7 +94,7 @@ impl UnderVmm {
             Stop::Interrupted => "the run was interrupted",
             Stop::Exited | Stop::Finished => "the VMM ended in this case, as it does after a triple fault",
         };
-        self.vmm.read(session, |log| {
+        read_log(&self.vmm, session, |log| {
             let machine = SurveyedMachine::of(log)?;
             ensure!(
                 (&machine.pmu, machine.environment) == (&self.machine.pmu, self.machine.environment),
@@ -160,9 +122,8 @@ impl Boot for UnderVmm {
             replayed => replayed?,
         };
         if self.lacks_pmu_for(&results) {
-            results
-                .not_verified
-                .insert(format!("anything that needs a PMU: {} gives its guest no PMU", self.vmm.name()));
+            let name = self.vmm.name();
+            results.not_verified.insert(format!("anything that needs a PMU: {name} gives its guest no PMU"));
         }
         Ok(results)
     }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::process::Command;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
@@ -11,7 +10,7 @@ use pmucheck_cases::{Payload, Target, Variant};
 use pmucheck_guest::{Ending, Observations, Run, power};
 use pmucheck_profiles::power::Pmu;
 
-use super::vmm::{self, Accelerator, Limits, Stop};
+use super::vmm::{self, Accelerator, IMAGE, Stop, Vmm};
 use crate::plan::Plan;
 use crate::result::{BackendKind, Host};
 use crate::run::{Backend, Execution, Runner, Runners};
@@ -25,7 +24,7 @@ const EMULATED: &str = "KVM and POWER hardware: TCG emulated the PMU. On a POWER
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 
 struct Qemu {
-    arguments: Vec<OsString>,
+    vmm: Vmm,
     processor_version: u32,
 }
 
@@ -35,14 +34,16 @@ pub fn open(pmu: &Pmu, extra: &[OsString]) -> Result<Backend> {
     let default = if cfg!(target_arch = "powerpc64") { Accelerator::Kvm } else { Accelerator::Tcg };
     let accelerator = chosen.clone().unwrap_or(default);
     let name = accelerator.to_string();
-    let mut arguments = [&vmm::QEMU_SERIAL_ONLY[..], &["-M", MACHINE, "-cpu", &pmu.cpu, "-m", "256"]].concat();
+    let mut arguments =
+        [&[PROGRAM], &vmm::QEMU_SERIAL_ONLY[..], &["-M", MACHINE, "-cpu", &pmu.cpu, "-m", "256"]].concat();
     if chosen.is_none() {
         arguments.extend(["-accel", &name]);
     }
     if accelerator == Accelerator::Tcg {
         arguments.extend(REPEATABLE_TIME);
     }
-    let arguments = arguments.into_iter().map(OsString::from).chain(extra.to_vec()).collect();
+    let words = arguments.into_iter().map(OsString::from).chain(extra.to_vec()).chain(["-bios".into(), IMAGE.into()]);
+    let vmm = Vmm { words: words.collect(), time_limit: TIME_LIMIT, is_last_line: power::Payload::is_last_line };
 
     let mut plan = Plan::new(Target::Power(pmucheck_cases::power::Target { pmu: pmu.clone(), fault: None }));
     let mut facts = BTreeMap::from([("accelerator".to_owned(), name.clone())]);
@@ -59,14 +60,14 @@ pub fn open(pmu: &Pmu, extra: &[OsString]) -> Result<Backend> {
         host: Host { cpu: format!("{}-{name}", pmu.cpu), facts, ..Host::default() },
         plan,
         watches_kernel_log: accelerator == Accelerator::Kvm,
-        execution: Execution::Separate(Box::new(Qemu { arguments, processor_version: pmu.processor_version.into() })),
+        execution: Execution::Separate(Box::new(Qemu { vmm, processor_version: pmu.processor_version.into() })),
     })
 }
 
 impl Runners for Qemu {
     /// Boots an empty payload first, so that a QEMU which cannot run any case is one error and not a failure of each.
     fn start<'a>(&'a self, _: usize, _: &Plan, interrupted: &'a AtomicBool) -> Result<Box<dyn Runner + 'a>> {
-        let job = Job { qemu: self, interrupted };
+        let job = Job { vmm: &self.vmm, interrupted };
         let run = job.boot(&power::Guest::new(None).finish().map_err(|reason| anyhow!(reason))?)?;
         match run.ending {
             Ending::Finished(_) => {}
@@ -80,17 +81,13 @@ impl Runners for Qemu {
 }
 
 struct Job<'a> {
-    qemu: &'a Qemu,
+    vmm: &'a Vmm,
     interrupted: &'a AtomicBool,
 }
 
 impl Job<'_> {
     fn boot(&self, payload: &power::Payload) -> Result<Run> {
-        let image = vmm::as_file(&payload.image)?;
-        let limits =
-            Limits { time: TIME_LIMIT, interrupted: self.interrupted, is_last_line: &power::Payload::is_last_line };
-        let session =
-            vmm::run(Command::new(PROGRAM).args(&self.qemu.arguments).arg("-bios").arg(image.path()), limits)?;
+        let session = self.vmm.boot(&payload.image, self.interrupted)?;
         match session.stop {
             Stop::Finished | Stop::Exited => Ok(payload.read(&session.serial)),
             Stop::TimedOut => Ok(Run { ending: Ending::TimedOut, observations: Observations::default() }),
@@ -104,4 +101,17 @@ impl Runner for Job<'_> {
         let Payload::Power(payload) = payload else { bail!("{PROGRAM} runs only POWER guests") };
         Ok(self.boot(payload).map_err(|error| format!("{error:#}")))
     }
+}
+
+#[test]
+fn a_time_out_is_an_error_and_not_a_failure() {
+    use crate::{plan::Choice, result::Status, run::run_one};
+
+    let plan = open(pmucheck_profiles::Profile::load("power9").unwrap().power().unwrap(), &[]).unwrap().plan;
+    let variant = plan.select(&Choice::new(["state"], pmucheck_cases::Tier::Quick)).remove(0);
+    let vmm = &Vmm { words: vec!["sleep".into(), "60".into()], time_limit: Duration::ZERO, is_last_line: |_| false };
+    let mut job = Job { vmm, interrupted: &AtomicBool::new(false) };
+    let result = run_one(&mut job, &plan, &variant, &plan.payload(&variant).unwrap()).unwrap();
+    assert_eq!(result.status, Status::Error);
+    assert!(result.reason.unwrap().contains("did not finish in time"));
 }

@@ -1,8 +1,9 @@
 //! Runs an outside VMM and captures its serial output. No other module starts one.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -19,13 +20,50 @@ pub const QEMU_SERIAL_ONLY: [&str; 9] =
 const MAX_OUTPUT_BYTES: usize = 256 << 20;
 const POLL: Duration = Duration::from_millis(10);
 
+/// Stands for the image's path in a VMM's command line.
+pub const IMAGE: &str = "{image}";
+
+/// A command line that boots [`IMAGE`] and prints the guest's serial port.
+#[derive(Clone)]
+pub struct Vmm {
+    /// The program, which is looked up on PATH, then its arguments.
+    pub words: Vec<OsString>,
+    /// For each boot.
+    pub time_limit: Duration,
+    /// Recognises the guest's last line, for a guest that cannot power off. Lines come without their endings.
+    pub is_last_line: fn(&str) -> bool,
+}
+
+impl Vmm {
+    pub fn name(&self) -> impl std::fmt::Display {
+        self.words[0].display()
+    }
+
+    pub fn command(&self, image: &Path) -> Command {
+        let with_path = |word: &OsString| match word.to_str() {
+            Some(word) => word.replace(IMAGE, &image.to_string_lossy()).into(),
+            None => word.clone(),
+        };
+        let mut command = Command::new(&self.words[0]);
+        command.args(self.words[1..].iter().map(with_path));
+        command
+    }
+
+    pub fn limits<'a>(&'a self, interrupted: &'a AtomicBool) -> Limits<'a> {
+        Limits { time: self.time_limit, interrupted, is_last_line: &self.is_last_line }
+    }
+
+    pub fn boot(&self, image: &[u8], interrupted: &AtomicBool) -> Result<Session> {
+        run(&mut self.command(as_file(image)?.path()), Stdio::null(), self.limits(interrupted))
+    }
+}
+
 /// When to stop a VMM that has not ended by itself.
 #[derive(Clone, Copy)]
 pub struct Limits<'a> {
     pub time: Duration,
     /// Set on Ctrl-C.
     pub interrupted: &'a AtomicBool,
-    /// Recognises the guest's last line, for a guest that cannot power off. Lines come without their endings.
     pub is_last_line: &'a (dyn Fn(&str) -> bool + Sync),
 }
 
@@ -88,22 +126,17 @@ pub fn as_file(image: &[u8]) -> Result<NamedTempFile> {
 }
 
 /// The first line of `program --version`.
-pub fn version(program: impl AsRef<OsStr>) -> Result<String> {
+pub fn version(program: &str) -> Result<String> {
     let limits =
         Limits { time: Duration::from_secs(30), interrupted: &AtomicBool::new(false), is_last_line: &|_| true };
-    let session = run(Command::new(&program).arg("--version"), limits)?;
-    ensure!(session.stop == Stop::Finished, "{} did not print its version", program.as_ref().display());
+    let session = run(Command::new(program).arg("--version"), Stdio::null(), limits)?;
+    ensure!(session.stop == Stop::Finished, "{program} did not print its version");
     Ok(session.serial.trim().to_owned())
 }
 
-/// Runs `command`, which is looked up on PATH. Neither it nor its children outlive the call.
+/// Runs `command`, with `input` for the guest's serial port. Neither it nor its children outlive the call.
 /// It is an error if the VMM is missing, or fails before the guest's last line.
-pub fn run(command: &mut Command, limits: Limits) -> Result<Session> {
-    run_with_input(command, Stdio::null(), limits)
-}
-
-/// Like [`run`], with `input` for the guest's serial port.
-pub fn run_with_input(command: &mut Command, input: Stdio, limits: Limits) -> Result<Session> {
+pub fn run(command: &mut Command, input: Stdio, limits: Limits) -> Result<Session> {
     let name = command.get_program().display().to_string();
     let complaints = NamedTempFile::new().context("cannot create a temporary file")?;
     // A group of its own lets one signal reach a VMM behind a wrapper script.
@@ -187,7 +220,8 @@ mod tests {
 
     fn shell(script: &str, milliseconds: u64, interrupted: bool) -> Result<Session> {
         let (time, interrupted) = (Duration::from_millis(milliseconds), &AtomicBool::new(interrupted));
-        run(Command::new("sh").args(["-c", script]), Limits { time, interrupted, is_last_line: &|line| line == "end" })
+        let limits = Limits { time, interrupted, is_last_line: &|line| line == "end" };
+        run(Command::new("sh").args(["-c", script]), Stdio::null(), limits)
     }
 
     #[rstest]

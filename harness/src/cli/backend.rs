@@ -15,8 +15,8 @@ use pmucheck_model::{Fault, Options};
 use pmucheck_profiles::{Pmu, Profile};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use crate::backend::command::{self, IMAGE, Vmm};
-use crate::backend::{kvm, model, power, qemu, vmm};
+use crate::backend::vmm::{self, IMAGE};
+use crate::backend::{command, kvm, model, power, qemu};
 use crate::run::Backend;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -86,11 +86,21 @@ impl BackendArgs {
         ensure!(!has_vmm || self.events.is_none(), "--events needs --backend kvm or model");
         let has_model_options = self.cpu.is_some() || self.fault.is_some() || self.noise.is_some();
         ensure!(kind == Kind::Model || !has_model_options, "--cpu, --fault and --noise need --backend model");
+        let (words, time_limit) = (&self.vmm_arguments, Duration::from_secs(self.time_limit.unwrap_or(120)));
         let mut backend = match kind {
             Kind::Kvm => kvm::open(profile.as_ref()).context(Broken)?,
-            Kind::Qemu if let Some(pmu) = power => power::open(pmu, &self.vmm_arguments)?,
-            Kind::Qemu => self.open_qemu(profile.as_ref())?,
-            Kind::Command => self.open_command(profile.as_ref())?,
+            Kind::Qemu if let Some(pmu) = power => power::open(pmu, words)?,
+            Kind::Qemu => {
+                let accelerator = vmm::qemu_accelerator(words)?;
+                qemu::open(words, accelerator, time_limit, profile.as_ref(), &*interruption()?).context(Broken)?
+            }
+            Kind::Command => {
+                ensure!(
+                    words.iter().skip(1).any(|word| word.to_str().is_some_and(|word| word.contains(IMAGE))),
+                    "--backend command needs `-- PROGRAM ARGS`, with {IMAGE} among the arguments for the file to boot"
+                );
+                command::open(words, time_limit, profile.as_ref(), self.pmu_mode, &*interruption()?).context(Broken)?
+            }
             Kind::Model => {
                 let find = |name| {
                     Fault::named(name)
@@ -116,24 +126,6 @@ impl BackendArgs {
         Ok(Opened { backend, profile_name, asks_for_pmu })
     }
 
-    fn time_limit(&self) -> Duration {
-        Duration::from_secs(self.time_limit.unwrap_or(120))
-    }
-
-    fn open_qemu(&self, profile: Option<&Profile>) -> Result<Backend> {
-        let accelerator = vmm::qemu_accelerator(&self.vmm_arguments)?;
-        qemu::open(&self.vmm_arguments, accelerator, self.time_limit(), profile, &*interruption()?).context(Broken)
-    }
-
-    fn open_command(&self, profile: Option<&Profile>) -> Result<Backend> {
-        ensure!(
-            self.vmm_arguments.iter().skip(1).any(|word| word.to_str().is_some_and(|word| word.contains(IMAGE))),
-            "--backend command needs `-- PROGRAM ARGS`, with {IMAGE} among the arguments for the file to boot"
-        );
-        let vmm = Vmm { words: self.vmm_arguments.clone(), time_limit: self.time_limit() };
-        command::open(vmm, profile, self.pmu_mode, &*interruption()?).context(Broken)
-    }
-
     /// `filters`, or where there are none and an event file was given, the filter for its events.
     pub fn filters_or_default(&self, filters: Vec<String>) -> Vec<String> {
         if filters.is_empty() && self.events.is_some() { vec![EventList::TITLE.to_owned()] } else { filters }
@@ -153,11 +145,9 @@ impl BackendArgs {
     /// The other options as a user would type them.
     pub fn words(&self) -> Vec<String> {
         let path = |path: &PathBuf| path.display().to_string();
-        let options = [
-            (
-                "--backend",
-                self.backend.and_then(|kind| kind.to_possible_value()).map(|kind| kind.get_name().to_owned()),
-            ),
+        let backend = self.backend.and_then(|kind| kind.to_possible_value());
+        given([
+            ("--backend", backend.map(|kind| kind.get_name().to_owned())),
             ("--profile", self.profile.as_ref().map(path)),
             ("--events", self.events.as_ref().map(path)),
             ("--cpu", self.cpu.as_ref().map(path)),
@@ -165,8 +155,7 @@ impl BackendArgs {
             ("--noise", self.noise.map(|seed| seed.to_string())),
             ("--time-limit", self.time_limit.map(|seconds| seconds.to_string())),
             ("--pmu-mode", self.pmu_mode.map(|mode| mode.name().to_owned())),
-        ];
-        given(options)
+        ])
     }
 }
 

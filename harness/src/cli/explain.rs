@@ -25,7 +25,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let text = match bugs::all().find(|bug| bug.id == args.id) {
+    let text = match bugs::all().find(|bug| bug.id == args.id.replace('_', "-")) {
         Some(bug) => explain_bug(bug)?,
         None => explain_case(&args)?,
     };
@@ -47,17 +47,13 @@ fn explain_case(args: &Args) -> Result<String> {
     let mut text = format!("{}\n{}\n\n{}\n\n", variant.id(), variant.case.source, variant.case.claim);
     let place = format!("the backend {} with the profile {profile_name}", backend.kind);
     // A user who names no place means the case, wherever it applies.
-    let elsewhere = || {
-        model::showcases().find_map(|(name, plan)| {
-            Some((plan.payload(plan.select(&choice).first()?).ok()?, format!("the profile {name}")))
-        })
-    };
+    let mut elsewhere = model::showcases().filter_map(|(name, plan)| {
+        Some((plan.payload(plan.select(&choice).first()?).ok()?, format!("the profile {name}")))
+    });
+    let names_no_place = args.backend.words().is_empty();
     match backend.payload(&variant) {
         Ok(payload) => describe(&mut text, &payload, &place)?,
-        Err(_)
-            if args.backend.words().is_empty()
-                && let Some((payload, place)) = elsewhere() =>
-        {
+        Err(_) if names_no_place && let Some((payload, place)) = elsewhere.next() => {
             describe(&mut text, &payload, &place)?
         }
         Err(reason) => {

@@ -68,13 +68,12 @@ pub fn run(args: Args) -> Result<()> {
 impl Args {
     /// The command that makes such an image of the ids that are appended.
     fn rerun(&self) -> Result<String> {
-        let options = [
+        let words = backend::given([
             ("--profile", self.profile.as_ref().map(|path| path.display().to_string())),
             ("--serial", (self.serial != Serial::COM1.port).then(|| format!("{:#x}", self.serial))),
             ("--baud", (self.baud != Serial::FASTEST).then(|| self.baud.to_string())),
             ("--pmu-mode", self.pmu_mode.map(|mode| mode.name().to_owned())),
-        ];
-        let words = backend::given(options);
+        ]);
         Ok(format!("pmucheck image {} --output rerun.elf", shlex::try_join(words.iter().map(String::as_str))?))
     }
 }

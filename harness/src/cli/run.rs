@@ -60,14 +60,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
     let mut report = report.context(Broken)?;
     report.selection.strict = args.report.strict;
-    report.rerun = rerun(&args.backend)?;
-    report.rerun_tail = shlex::try_join(args.backend.trailing_words().iter().map(String::as_str))?;
-    delivery.deliver(&report)
-}
-
-fn rerun(backend: &BackendArgs) -> Result<String> {
     // The lab says how it was started.
     let program = std::env::var("PMUCHECK_RERUN").unwrap_or("pmucheck".to_owned());
-    let words = backend.words();
-    Ok(format!("{program} {}", shlex::try_join(["run"].into_iter().chain(words.iter().map(String::as_str)))?))
+    let words = args.backend.words();
+    report.rerun =
+        format!("{program} {}", shlex::try_join(["run"].into_iter().chain(words.iter().map(String::as_str)))?);
+    report.rerun_tail = shlex::try_join(args.backend.trailing_words().iter().map(String::as_str))?;
+    delivery.deliver(&report)
 }

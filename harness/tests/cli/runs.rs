@@ -39,6 +39,7 @@ fn results(arguments: &str) -> Vec<Value> {
 #[case("list events.branches.base", 64, "these variants:\n  events.branches.native")]
 #[case("list zzz", 64, "the groups are events")]
 #[case("explain Global-Ctrl-Reset-Zero", 0, "fixed in Linux 6.9")]
+#[case("explain global_ctrl_reset_zero", 0, "fixed in Linux 6.9")]
 #[case("explain qemu-amd-pmu-off-ignored", 0, "by:\n  disabled.")]
 #[case("explain reset-zero", 64, "contain it:\n  global-ctrl-reset-zero")]
 #[case("explain events", 64, "is a group")]

@@ -1,12 +1,13 @@
 //! What a guest can find out about its surroundings, and the platform that follows from it.
 
+use indexmap::IndexSet;
 use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::image::survey::MachineFact;
 use pmucheck_guest::x86::{Capacity, Platform};
 use pmucheck_profiles::{Errata, Pmu};
 
 /// The facts that decide what the payloads look like. The last three are only ever true under KVM.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Environment {
     pub is_amd: bool,
     pub svm_enable: bool,
@@ -33,13 +34,8 @@ impl Environment {
     }
 
     pub(super) fn all() -> impl Iterator<Item = Self> {
-        let mut all = Vec::new();
-        for answers in 0..1u32 << MachineFact::ALL.len() {
-            let environment = Self::of(|fact| answers >> fact as u32 & 1 == 1);
-            if !all.contains(&environment) {
-                all.push(environment);
-            }
-        }
+        let answered = |answers: u32| Self::of(|fact| answers >> fact as u32 & 1 == 1);
+        let all: IndexSet<_> = (0..1 << MachineFact::ALL.len()).map(answered).collect();
         all.into_iter().flat_map(|environment| [environment, Self { lacks_counters: true, ..environment }])
     }
 

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicBool;
 
 use anyhow::{Result, bail, ensure};
-use pmucheck_cases::{Payload, Target, Variant};
+use pmucheck_cases::{Payload, Variant};
 use pmucheck_guest::x86::Capacity;
 use pmucheck_guest::x86::image::log::Log;
 use pmucheck_guest::{Ending, PmuMode, Run};
@@ -59,9 +59,7 @@ pub fn replay(contents: &Contents, choice: &Choice, log: &Log, found: Environmen
     let guesses = if is_mode_unknown { PmuMode::ALL.map(Some).to_vec() } else { vec![None] };
     let mut readings = Vec::new();
     for guess in guesses {
-        if let Target::X86(target) = &mut plan.target {
-            target.platform.kvm_mode = platform.kvm_mode.or(guess);
-        }
+        plan.guessed_mode = guess;
         readings.push((guess, schedule(&plan, Some(&replay), &Request::quiet(choice))?));
     }
     let red = |results: &Results| results.list.iter().filter(|result| result.status >= Status::Error).count();

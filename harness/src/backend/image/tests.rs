@@ -232,6 +232,16 @@ fn held_counters_are_listed_and_excuse_only_what_they_could_cause(#[case] held: 
     assert!(report.not_verified.concat().contains("all counters at once"));
 }
 
+/// A plan for the perf-based mode skips PEBS while counters are held, but this image did not know the mode.
+#[test]
+fn a_guess_at_the_mode_hides_no_failure_that_the_image_saw() {
+    const PEBS: &str = "pebs.one_record_each_period.base";
+    let boot = Boot::new(&[PEBS], Environment { lacks_counters: true, ..KVM }, None, |_, payload, run| {
+        make_see(payload, run, |expectation| if expectation.wanted.contains(&0) { None } else { Some(0) });
+    });
+    assert_eq!(status(&report(&boot.text()), PEBS), Status::Fail);
+}
+
 #[test]
 fn what_kvm_says_of_the_host_goes_before_what_the_guest_finds() {
     let mut host = Platform { kvm_rules: true, ..Platform::bare(built_in("sierra-forest")) };

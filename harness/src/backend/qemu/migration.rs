@@ -12,8 +12,7 @@ use anyhow::{Context, Result, bail};
 use rustix::fs::{CWD, Mode, mkfifoat};
 use serde_json::{Value, json};
 
-use crate::backend::command::Vmm;
-use crate::backend::vmm::{self, Limits, Session, Stop};
+use crate::backend::vmm::{self, Limits, Session, Stop, Vmm};
 
 const POLL: Duration = Duration::from_millis(5);
 
@@ -134,7 +133,7 @@ impl Monitor {
                     }
                 }
             });
-            let session = vmm::run_with_input(qemu, input, limits);
+            let session = vmm::run(qemu, input, limits);
             has_ended.store(true, Ordering::Relaxed);
             session
         })

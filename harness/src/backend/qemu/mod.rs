@@ -12,10 +12,10 @@ use pmucheck_guest::x86::image::log::PAUSED;
 use pmucheck_profiles::Profile;
 
 use self::migration::Migration;
-use super::command::{IMAGE, UnderVmm, Vmm};
+use super::command::UnderVmm;
 use super::image::Contents;
 use super::kvm;
-use super::vmm::{self, Accelerator, as_file};
+use super::vmm::{self, Accelerator, IMAGE, as_file};
 use crate::plan::{Choice, Plan};
 use crate::result::{BackendKind, Status};
 use crate::run::{Backend, Boot, Request, Results};
@@ -28,7 +28,7 @@ const HOW_TO_GET_A_PMU: &str =
 
 struct Qemu(UnderVmm);
 
-/// Boots once, to see what a guest is given. `extra` goes to QEMU after our own arguments, and so overrides them.
+/// `extra` goes to QEMU after our own arguments, and so overrides them.
 pub fn open(
     extra: &[OsString],
     accelerator: Option<Accelerator>,
@@ -37,11 +37,10 @@ pub fn open(
     interrupted: &AtomicBool,
 ) -> Result<Backend> {
     let own = [&[PROGRAM], &vmm::QEMU_SERIAL_ONLY[..], &["-m", "64", "-kernel", IMAGE]].concat();
-    let vmm = Vmm { words: own.into_iter().map(OsString::from).chain(extra.to_vec()).collect(), time_limit };
-    let machine = vmm.survey(interrupted)?;
+    let words = own.into_iter().map(OsString::from).chain(extra.to_vec()).collect();
+    let mut qemu = UnderVmm::survey(words, time_limit, profile, interrupted)?;
     // `-cpu MODEL,kvm=off` hides KVM from the guest.
-    let uses_kvm = machine.environment.is_kvm || accelerator == Some(Accelerator::Kvm);
-    let mut qemu = UnderVmm::new(vmm, machine, profile);
+    let uses_kvm = qemu.machine.environment.is_kvm || accelerator == Some(Accelerator::Kvm);
     let host = &mut qemu.machine.host;
     host.facts.insert("qemu".to_owned(), vmm::version(PROGRAM)?);
     // The errata are those of the host's CPU, whichever model the guest is told of.
