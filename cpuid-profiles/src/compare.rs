@@ -1,9 +1,7 @@
 //! What a profile asked for against what it got, in words and as a table.
 
-use std::fmt::Display;
-
 use crate::profile::x86::sections;
-use crate::{Counter, Event, Lbr, Pmu, Vendor};
+use crate::{Counter, Lbr, Pmu, Vendor};
 
 /// A field of two PMUs, named by its key in a profile. A part that one of them lacks shows as `-`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -11,12 +9,6 @@ pub struct Comparison {
     pub field: String,
     pub asked: String,
     pub offered: String,
-}
-
-fn listed<T: Display>(what: &str, items: impl Iterator<Item = T>) -> Option<String> {
-    let items: Vec<_> = items.map(|item| item.to_string()).collect();
-    let plural = if items.len() > 1 { "s" } else { "" };
-    (!items.is_empty()).then(|| format!("{what}{plural} {}", items.join(", ")))
 }
 
 impl Pmu {
@@ -59,65 +51,76 @@ impl Pmu {
             .collect()
     }
 
-    /// What this PMU has and `got` lacks, each as a phrase such as "fixed counters 4, 5, 6".
-    pub fn withheld(&self, got: &Pmu) -> Vec<String> {
-        match (self.exists(), got.exists()) {
-            (false, _) => return Vec::new(),
-            (true, false) => return vec!["the whole PMU".to_owned()],
-            (true, true) => {}
+    /// What this PMU has and `got` lacks, apart from events. Each has a key that never changes,
+    /// and a phrase such as "fixed counters 4, 5, 6".
+    pub fn withheld(&self, got: &Pmu) -> Vec<(String, String)> {
+        let mut withheld = Vec::new();
+        let mut add = |name: &str, phrase: String| withheld.push((name.to_owned(), phrase));
+        if self.exists() && !got.exists() {
+            add("version", "the whole PMU".to_owned());
         }
-        let version = (got.version < self.version).then(|| match self.is_intel() {
-            true => format!("PMU version {} (got {})", self.version, got.version),
-            false => "PerfMonV2".to_owned(),
-        });
-        let lacking = |counter: &Counter| !got.has(*counter);
-        let named = [
-            version,
-            listed("general counter", self.general_counters().filter(lacking).map(Counter::index)),
-            listed("fixed counter", self.fixed_counters().filter(lacking).map(Counter::index)),
-            listed("event", self.events().iter().filter(|&event: &Event| !got.events().contains(event))),
-        ];
-        // Where a whole bank is missing, its counters are named above and its width is no further loss.
-        let banks = [("general", self.general, got.general), ("fixed", self.fixed, got.fixed)].into_iter();
-        let narrower = banks
-            .filter(|(_, asked, got)| (1..asked.width).contains(&got.width))
-            .map(|(what, asked, got)| format!("{}-bit {what} counters (got {})", asked.width, got.width));
-        let uncore = self.uncore_counters().into_iter().zip(got.uncore_counters());
-        let fewer = uncore.filter_map(|((what, asked), (_, got))| match got {
-            _ if got >= asked => None,
-            0 => Some(format!("{asked} {what} counters")),
-            _ => Some(format!("{asked} {what} counters (got {got})")),
-        });
-        let features = self.features().into_iter().zip(got.features());
-        let absent = features.filter(|((_, asked), (_, got))| *asked && !got).map(|((what, _), _)| what.to_owned());
-        named.into_iter().flatten().chain(narrower).chain(fewer).chain(absent).collect()
+        if !self.exists() || !got.exists() {
+            return withheld;
+        }
+        if got.version < self.version {
+            let phrase = format!("PMU version {} (got {})", self.version, got.version);
+            add("version", if self.is_intel() { phrase } else { "PerfMonV2".to_owned() });
+        }
+        for (kind, is_fixed, asked, bank) in
+            [("general", false, self.general, got.general), ("fixed", true, self.fixed, got.fixed)]
+        {
+            let is_lacking = |counter: &Counter| counter.is_fixed() == is_fixed && !got.has(*counter);
+            let lacking: Vec<_> = self.counters().filter(is_lacking).map(Counter::index).collect();
+            if !lacking.is_empty() {
+                let (plural, indexes) = (if lacking.len() > 1 { "s" } else { "" }, lacking.iter().map(u8::to_string));
+                let phrase = format!("{kind} counter{plural} {}", Vec::from_iter(indexes).join(", "));
+                add(&format!("{kind}_counters"), phrase);
+            }
+            // Where a whole bank is missing, its width is no further loss.
+            if (1..asked.width).contains(&bank.width) {
+                let phrase = format!("{}-bit {kind} counters (got {})", asked.width, bank.width);
+                add(&format!("{kind}_width"), phrase);
+            }
+        }
+        for ((key, what, asked), (_, _, got)) in self.uncore_counters().into_iter().zip(got.uncore_counters()) {
+            if got < asked {
+                let rest = if got == 0 { String::new() } else { format!(" (got {got})") };
+                add(key, format!("{asked} {what} counters{rest}"));
+            }
+        }
+        for ((key, what, asked), (_, _, got)) in self.features().into_iter().zip(got.features()) {
+            if asked && !got {
+                add(key, what.to_owned());
+            }
+        }
+        withheld
     }
 
-    fn uncore_counters(&self) -> [(&'static str, u8); 3] {
+    fn uncore_counters(&self) -> [(&'static str, &'static str, u8); 3] {
         let amd = self.amd;
         [
-            ("L3", amd.l3_counters),
-            ("data-fabric", amd.fabric_counters),
-            ("memory-controller", amd.memory_controller_counters),
+            ("l3_counters", "L3", amd.l3_counters),
+            ("fabric_counters", "data-fabric", amd.fabric_counters),
+            ("memory_controller_counters", "memory-controller", amd.memory_controller_counters),
         ]
     }
 
-    fn features(&self) -> [(&'static str, bool); 13] {
+    fn features(&self) -> [(&'static str, &'static str, bool); 13] {
         let (capabilities, extended) = (self.capabilities.unwrap_or_default(), self.extended.unwrap_or_default());
         [
-            ("the core counter extension", self.amd.core_extension),
-            ("CPUID leaf 0x23", self.extended.is_some()),
-            ("the second unit mask", extended.umask2),
-            ("the equal flag", extended.equal_flag),
-            ("AnyThread", self.has_any_thread()),
-            ("full-width writes", capabilities.full_width_writes()),
-            ("top-down metrics", capabilities.perf_metrics()),
-            ("the debug store", self.debug_store),
-            ("PEBS", self.debug_store && capabilities.pebs_format() != 0),
-            ("adaptive PEBS", self.debug_store && capabilities.pebs_baseline()),
-            ("the TSX filters", self.tsx),
-            ("LBR", matches!(self.lbr, Some(Lbr::Legacy(_))) || self.amd.lbr_depth > 0),
-            ("architectural LBR", matches!(self.lbr, Some(Lbr::Architectural(_)))),
+            ("core_extension", "the core counter extension", self.amd.core_extension),
+            ("extended", "CPUID leaf 0x23", self.extended.is_some()),
+            ("umask2", "the second unit mask", extended.umask2),
+            ("equal_flag", "the equal flag", extended.equal_flag),
+            ("any_thread", "AnyThread", self.has_any_thread()),
+            ("full_width_writes", "full-width writes", capabilities.full_width_writes()),
+            ("perf_metrics", "top-down metrics", capabilities.perf_metrics()),
+            ("debug_store", "the debug store", self.debug_store),
+            ("pebs", "PEBS", self.debug_store && capabilities.pebs_format() != 0),
+            ("adaptive_pebs", "adaptive PEBS", self.debug_store && capabilities.pebs_baseline()),
+            ("tsx", "the TSX filters", self.tsx),
+            ("lbr", "LBR", matches!(self.lbr, Some(Lbr::Legacy(_))) || self.amd.lbr_depth > 0),
+            ("architectural_lbr", "architectural LBR", matches!(self.lbr, Some(Lbr::Architectural(_)))),
         ]
     }
 }

@@ -62,7 +62,8 @@ fn withheld_names_what_a_version_2_hypervisor_leaves_out() {
         "the equal flag",
         "architectural LBR",
     ];
-    assert_eq!(asked.withheld(&asked.within(&offer)), wanted);
+    let phrases = |got: &Pmu| Vec::from_iter(asked.withheld(got).into_iter().map(|(_, phrase)| phrase));
+    assert_eq!(phrases(&asked.within(&offer)), wanted);
     assert!(asked.withheld(&asked).is_empty());
-    assert_eq!(asked.withheld(&pmu("none")), ["the whole PMU"]);
+    assert_eq!(phrases(&pmu("none")), ["the whole PMU"]);
 }

@@ -146,7 +146,7 @@ proptest! {
 
     #[test]
     fn nothing_is_withheld_by_an_equal_offer(pmu in prop_oneof![intel(), amd()]) {
-        prop_assert_eq!(pmu.withheld(&pmu), Vec::<String>::new());
+        prop_assert_eq!(pmu.withheld(&pmu), []);
         prop_assert!(pmu.compare(&pmu).iter().all(|row| row.asked == row.offered));
     }
 }

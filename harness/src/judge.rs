@@ -44,6 +44,8 @@ fn blank(variant: &Variant, status: Status) -> CaseResult {
         status,
         checks: 0,
         needs_pmu: variant.case.needs_pmu,
+        absent: None,
+        timed_out: false,
         reason: None,
         misses: Vec::new(),
         configuration: variant.configuration().map(|(name, value)| (name.to_owned(), value)).collect(),
@@ -73,7 +75,10 @@ pub fn judge(plan: &Plan, variant: &Variant, payload: &Payload, run: &Run) -> Ca
             without_run(variant, Status::Fail, reason)
         }
         Ending::Crashed(how) => without_run(variant, Status::Fail, how),
-        Ending::TimedOut => without_run(variant, Status::Error, "the guest did not finish in time and was stopped"),
+        Ending::TimedOut => CaseResult {
+            timed_out: true,
+            ..without_run(variant, Status::Error, "the guest did not finish in time and was stopped")
+        },
     };
     if let Target::X86(x86) = &plan.target
         && result.status != Status::Pass

@@ -4,12 +4,12 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use pmucheck_cases::x86::EventList;
-use pmucheck_cases::{Case, Payload, Target, Tier, Variant, cases, selects, x86};
+use pmucheck_cases::{Case, Group, Payload, Target, Tier, Variant, cases, selects, x86};
 use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::Platform;
 use pmucheck_profiles::{EventFile, ExtendedLeaf, Pmu, Profile};
 
-use crate::result::{AskedAndOffered, Shard};
+use crate::result::{AskedAndOffered, Gap, GapKind, Shard};
 
 /// What a user asked to run.
 #[derive(Clone, Debug)]
@@ -49,12 +49,13 @@ pub struct Plan {
     pub profile_fields: Vec<AskedAndOffered>,
     /// What no run of this plan can show, whatever it selects.
     pub not_verified: Vec<String>,
+    pub gaps: Vec<Gap>,
 }
 
 impl Plan {
     pub fn new(target: Target) -> Self {
-        let (profile_fields, not_verified) = Default::default();
-        Self { target, obstacle: None, crafts_cpuid: true, guessed_mode: None, profile_fields, not_verified }
+        let (profile_fields, not_verified, gaps) = Default::default();
+        Self { target, obstacle: None, crafts_cpuid: true, guessed_mode: None, profile_fields, not_verified, gaps }
     }
 
     /// A guest gets as much of `profile` as `platform` offers. Without a profile, it gets the whole offer.
@@ -65,12 +66,44 @@ impl Plan {
         let mut plan = Self::new(Target::X86(x86::Target { platform, base: base.clone(), events: None }));
         let Some(asked) = asked else { return plan.blocked_by("needs a CPU of the profile's vendor") };
         plan.profile_fields = asked.compare(&base).into_iter().map(Into::into).collect();
-        let withheld = asked.withheld(&base).join("; ");
-        if !withheld.is_empty() {
-            let how = "the boot image can check these on the CPU itself";
-            plan.not_verified.push(format!("what the backend withholds from this profile: {withheld} ({how})"));
+        let lacking = asked.events().iter().filter(|&event| !base.events().contains(event));
+        let not_offered = |event| Gap::new(GapKind::NotOffered, format!("{}.{event}", Group::Events.name()), event);
+        plan.gaps.extend(lacking.map(not_offered));
+        let withheld = asked.withheld(&base).into_iter().map(|(key, what)| Gap::new(GapKind::Withheld, key, what));
+        plan.gaps.extend(withheld);
+        if !plan.gaps.is_empty() {
+            let how = "the boot image can check it on the CPU itself";
+            plan.not_verified.push(format!("what the backend withholds from this profile: {how}"));
         }
         plan
+    }
+
+    /// Those of the gaps that bear on what `choice` asks about, of which `needs_pmu` says whether any case needs a PMU.
+    pub fn gaps_in(&self, choice: &Choice, needs_pmu: bool) -> impl Iterator<Item = Gap> {
+        let is_asked = |id: &str| choice.filters.iter().any(|filter| selects(filter, id) || selects(id, filter));
+        // Whoever names variants, as a rerun or a bisection does, asks about nothing else.
+        let names_variants = choice.filters.iter().all(|filter| filter.matches('.').count() >= 2);
+        let bears = move |gap: &&Gap| match gap.kind {
+            GapKind::NoAccess => true,
+            _ if !needs_pmu => false,
+            GapKind::NoCounting => true,
+            _ if choice.filters.is_empty() => true,
+            GapKind::NotOffered => is_asked(&gap.key),
+            GapKind::Withheld | GapKind::Unknown => !names_variants,
+        };
+        self.gaps.iter().filter(bears).cloned()
+    }
+
+    /// Whether a guest has a general counter that counts.
+    pub fn can_count(&self) -> bool {
+        let has_counter = !matches!(&self.target, Target::X86(target) if target.platform.at_once.general == 0);
+        has_counter && !self.gaps.iter().any(|gap| matches!(gap.kind, GapKind::NoAccess | GapKind::NoCounting))
+    }
+
+    /// A plan on which nothing can run because of the surroundings, and not because of the hypervisor.
+    pub fn without_access(self, obstacle: &str, remedy: &str) -> Self {
+        let gaps = vec![Gap::new(GapKind::NoAccess, "access", remedy)];
+        Self { gaps, not_verified: Vec::new(), ..self.blocked_by(obstacle) }
     }
 
     pub fn blocked_by(self, obstacle: &str) -> Self {

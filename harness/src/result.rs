@@ -29,6 +29,9 @@ pub struct Report {
     pub rerun_tail: String,
     /// What this run could not show, and how to get it.
     pub not_verified: Vec<String>,
+    /// What keeps the run from vouching for all that it was asked about. Unlike `not_verified`, these bear on the verdict.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gaps: Vec<Gap>,
     /// New WARN, lockdep and KASAN reports from KVM or perf in the host's kernel log. Any one fails the run.
     pub kernel_warnings: Vec<String>,
     /// The claim of each case in `results`, by `group.case`.
@@ -47,6 +50,41 @@ pub enum BackendKind {
     Command,
     /// A boot image that someone else started, and whose log was read afterwards.
     Image,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Gap {
+    pub kind: GapKind,
+    /// Names it from run to run, so that a baseline can accept it.
+    pub key: String,
+    pub what: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GapKind {
+    /// The hypervisor could not be used at all, as for lack of a permission. The run says nothing about it.
+    NoAccess,
+    /// Cases that need a PMU were selected, and nothing counts. No baseline accepts that.
+    NoCounting,
+    /// An event of the profile was selected, and the host does not offer it. A baseline may accept that.
+    NotOffered,
+    /// Something else that a guest does not get. It fails a strict run, unless a baseline accepts it.
+    Withheld,
+    /// Something that the CPU enumerates and no case checks. It fails a strict run, unless a baseline accepts it.
+    Unknown,
+}
+
+impl GapKind {
+    pub fn can_be_accepted(self) -> bool {
+        !matches!(self, Self::NoAccess | Self::NoCounting)
+    }
+}
+
+impl Gap {
+    pub fn new(kind: GapKind, key: impl ToString, what: impl ToString) -> Self {
+        Self { kind, key: key.to_string(), what: what.to_string() }
+    }
 }
 
 /// Facts that explain a difference between two runs. None of them identifies a machine.
@@ -117,6 +155,12 @@ pub struct CaseResult {
     pub checks: u32,
     /// Whether the case needs a PMU to run.
     pub needs_pmu: bool,
+    /// What the case found cleanly absent. It passed, but did not see that feature work.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub absent: Option<String>,
+    /// The guest hung.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub timed_out: bool,
     /// Why it was skipped, what broke, or how the guest came to an early end.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,

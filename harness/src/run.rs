@@ -15,7 +15,7 @@ use pmucheck_guest::Run;
 use crate::judge;
 use crate::kernel_log::KernelLog;
 use crate::plan::{Choice, Plan};
-use crate::result::{BackendKind, CaseResult, Host, ProfileFacts, Report, SCHEMA, Selection, Status};
+use crate::result::{BackendKind, CaseResult, Gap, Host, ProfileFacts, Report, SCHEMA, Selection, Status};
 
 /// A place to run cases, set up for one profile. No backend falls back to another.
 pub struct Backend {
@@ -94,6 +94,7 @@ pub struct Results {
     /// By `group.case`.
     pub claims: BTreeMap<String, String>,
     pub not_verified: BTreeSet<String>,
+    pub gaps: Vec<Gap>,
 }
 
 impl Results {
@@ -112,6 +113,7 @@ impl Results {
             rerun: String::new(),
             rerun_tail: String::new(),
             not_verified: self.not_verified.into_iter().collect(),
+            gaps: self.gaps,
             kernel_warnings: Vec::new(),
             claims: self.claims,
             results: self.list,
@@ -141,6 +143,8 @@ impl Backend {
             _ => schedule(&self.plan, self.runners(), request)?,
         };
         results.not_verified.extend(self.plan.not_verified.iter().cloned());
+        let needs_pmu = results.list.iter().any(|result| result.needs_pmu);
+        results.gaps.extend(self.plan.gaps_in(&request.choice, needs_pmu));
         let kernel_warnings = log.map_or(Ok(Vec::new()), |log| log?.new_warnings()).unwrap_or_else(|error| {
             results.not_verified.insert(format!("that the kernel logged no warning: {error:#}"));
             Vec::new()

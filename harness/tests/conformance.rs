@@ -14,7 +14,7 @@ use pmucheck::gate::{Baseline, Exit, Setup, Verdict};
 use pmucheck::plan::Choice;
 use pmucheck::result::BackendKind;
 use pmucheck::run::{Backend, Request};
-use pmucheck_cases::{Case, Group, Target, Tier, cases};
+use pmucheck_cases::{Case, Group, Tier, cases};
 use pmucheck_profiles::Profile;
 
 /// Each vendor's fullest PMU, and parts with the legacy LBRs and PEBS. On the latter only the groups for those run.
@@ -64,8 +64,7 @@ fn open_kvm() -> Result<Place> {
     let path = std::env::var_os("PMUCHECK_BASELINE").filter(|path| !path.is_empty()).map(from_workspace);
     let (backend, baseline) = (kvm::open(None)?, path.as_deref().map(Baseline::load).transpose()?);
     let is_required = std::env::var_os("PMUCHECK_REQUIRE_KVM").is_some_and(|value| !value.is_empty() && value != "0");
-    let lacks_required_pmu =
-        is_required && matches!(&backend.plan.target, Target::X86(x86) if x86.platform.at_once.general == 0);
+    let lacks_required_pmu = is_required && !backend.plan.can_count();
     Ok(Place { backend, profile: "host", baseline, lacks_required_pmu })
 }
 

@@ -44,6 +44,12 @@ impl Profile {
         BUILT_IN.iter().map(|(name, _)| *name)
     }
 
+    pub fn is_built_in(&self) -> bool {
+        BUILT_IN
+            .iter()
+            .any(|(name, text)| *name == self.name && Self::from_toml(name, text).is_ok_and(|it| it == *self))
+    }
+
     /// Reads a profile, which is called `name` unless it names itself.
     pub fn from_toml(name: &str, text: &str) -> Result<Self> {
         if text.len() > MAX_PROFILE_BYTES {

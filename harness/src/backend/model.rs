@@ -7,9 +7,11 @@ use anyhow::Result;
 use pmucheck_model::{Model, Options};
 use pmucheck_profiles::{Pmu, Profile};
 
+use super::capacity::{self, Probed, Testimony};
 use crate::plan::Plan;
 use crate::result::{BackendKind, Host};
 use crate::run::{Backend, Execution, Runner, Runners};
+use pmucheck_guest::x86::Platform;
 
 pub const DEFAULT_CPU: &str = "all-events";
 
@@ -29,10 +31,16 @@ pub fn open(cpu: &Pmu, profile: Option<&Profile>, options: Options) -> Backend {
     let mut facts = BTreeMap::new();
     facts.extend(options.fault.map(|fault| ("seeded fault".to_owned(), fault.name.to_string())));
     facts.extend(options.noise.map(|seed| ("noise seed".to_owned(), seed.to_string())));
+    let mut model = Model::new(cpu, options);
+    let platform = model.platform();
+    let host = Testimony { perf: Some(platform.at_once), has_watchdog: false };
+    let Probed { at_once, gap } = capacity::probe(&mut model, &platform, |_| host);
+    let mut plan = Plan::x86(Platform { at_once, ..platform }, profile);
+    plan.gaps.extend(gap);
     Backend {
         kind: BackendKind::Model,
         host: Host { facts, ..Host::with_cpu(cpu) },
-        plan: Plan::x86(Model::new(cpu, options).platform(), profile),
+        plan,
         execution: Execution::Separate(Box::new(Models { cpu: cpu.clone(), options })),
         watches_kernel_log: false,
     }

@@ -15,7 +15,8 @@ pub fn open(profile: Option<&Profile>) -> Result<Backend> {
     Ok(Backend {
         kind: BackendKind::Kvm,
         host: Host { cpu: std::env::consts::ARCH.to_owned(), ..Host::default() },
-        plan: Plan::x86(Platform::bare(Pmu::default()), profile).blocked_by(REASON),
+        plan: Plan::x86(Platform::bare(Pmu::default()), profile)
+            .without_access(REASON, "the backend kvm needs x86-64 Linux"),
         execution: Execution::Impossible,
         watches_kernel_log: false,
     })

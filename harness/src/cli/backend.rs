@@ -12,7 +12,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use pmucheck_cases::x86::EventList;
 use pmucheck_guest::PmuMode;
 use pmucheck_model::{Fault, Options};
-use pmucheck_profiles::{Pmu, Profile};
+use pmucheck_profiles::Profile;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::backend::vmm::{self, IMAGE};
@@ -66,8 +66,7 @@ pub struct BackendArgs {
 pub struct Opened {
     pub backend: Backend,
     pub profile_name: String,
-    /// False for a profile such as `none`.
-    pub asks_for_pmu: bool,
+    pub profile: Option<Profile>,
 }
 
 impl BackendArgs {
@@ -122,8 +121,7 @@ impl BackendArgs {
         if let Some(path) = &self.events {
             backend.plan.add_events(path)?;
         }
-        let asks_for_pmu = profile.is_none_or(|profile| profile.x86().ok().is_none_or(Pmu::exists));
-        Ok(Opened { backend, profile_name, asks_for_pmu })
+        Ok(Opened { backend, profile_name, profile })
     }
 
     /// `filters`, or where there are none and an event file was given, the filter for its events.

@@ -6,6 +6,9 @@ use indexmap::IndexSet;
 use pmucheck_cases::{Group, Tier};
 
 use crate::plan::{Choice, Plan};
+use pmucheck_profiles::Profile;
+
+const NO_PMU: &str = "disabled.no_pmu";
 
 /// Takes a filter as people paste it: in any letter case, or with the `::` of a test's name.
 pub fn parse(text: &str) -> Result<String, std::convert::Infallible> {
@@ -17,9 +20,22 @@ pub fn tier_parser() -> impl TypedValueParser<Value = Tier> {
         .try_map(|name| name.to_lowercase().parse::<Tier>())
 }
 
-/// `filters`, or where there are none and no PMU is asked for, the case that proves that there is none.
-pub fn narrowed(filters: Vec<String>, asks_for_pmu: bool) -> Vec<String> {
-    if filters.is_empty() && !asks_for_pmu { vec!["disabled.no_pmu".to_owned()] } else { filters }
+/// `filters`, or where there are none and the profile is the built-in one without a PMU, the case that proves that there
+/// is none. A file without a PMU is most likely a dump from the wrong machine, and must not narrow a run in silence.
+pub fn narrowed(filters: Vec<String>, profile: Option<&Profile>) -> Result<Vec<String>> {
+    match profile {
+        Some(profile) if filters.is_empty() && profile.x86().is_ok_and(|pmu| !pmu.exists()) => {
+            ensure!(
+                profile.is_built_in(),
+                "the profile {} has no PMU, as in a dump from a guest that was given none, so almost nothing would be \
+                 checked. Take the dump on the host, or leave --profile out. To check that a guest has no PMU, give \
+                 `--profile none` or the filter {NO_PMU}",
+                profile.name
+            );
+            Ok(vec![NO_PMU.to_owned()])
+        }
+        _ => Ok(filters),
+    }
 }
 
 /// Refuses a filter that selects nothing, which is most likely a slip.

@@ -59,7 +59,7 @@ pub fn run(args: Args) -> Result<()> {
     );
     let profile = Profile::load(path)?;
     let pmu = profile.x86()?;
-    let (is_amd, filters) = (!pmu.is_intel(), filters::narrowed(args.filters.clone(), pmu.exists()));
+    let (is_amd, filters) = (!pmu.is_intel(), filters::narrowed(args.filters.clone(), Some(&profile))?);
     let options = ImageOptions::new(profile, filters, args.pmu_mode, args.rerun()?);
     filters::check(&options.contents()?.plan(Environment { is_amd, ..Environment::default() }), &options.choice())?;
     Ok(output::write(Some(&args.output), options.image(serial)?)?)

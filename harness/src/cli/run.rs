@@ -45,8 +45,8 @@ fn shard(text: &str) -> Result<Shard, &'static str> {
 pub fn run(args: Args) -> Result<ExitCode> {
     let interrupted = interruption()?;
     let delivery = args.report.prepare(&args.backend.inputs())?;
-    let Opened { backend, profile_name, asks_for_pmu } = args.backend.open(Kind::Kvm)?;
-    let filters = filters::narrowed(args.backend.filters_or_default(args.filters), asks_for_pmu);
+    let Opened { backend, profile_name, profile } = args.backend.open(Kind::Kvm)?;
+    let filters = filters::narrowed(args.backend.filters_or_default(args.filters), profile.as_ref())?;
     let choice = Choice { filters, tier: args.tier, shard: args.shard };
     filters::check(&backend.plan, &choice)?;
     delivery.check_host(&Setup::new(backend.kind, &backend.host, &profile_name, choice.tier.name()))?;

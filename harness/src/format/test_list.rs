@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::words;
-use crate::gate::Verdict;
+use crate::gate::{Exit, Verdict};
 use crate::result::{CaseResult, Status};
 use crate::text::one_line;
 
@@ -60,6 +60,13 @@ pub(super) fn tests_of<'a>(verdict: &Verdict<'a>) -> Vec<Test<'a>> {
     }
     if !verdict.report.kernel_warnings.is_empty() {
         add("run.kernel_log", TestStatus::Failure, verdict.report.kernel_warnings.join("\n"));
+    }
+    let gaps: Vec<_> = verdict.strict_gaps().map(|gap| gap.what.as_str()).collect();
+    if !gaps.is_empty() {
+        add("run.nothing_withheld", TestStatus::Failure, format!("not checked: {}", gaps.join("; ")));
+    }
+    if verdict.exit() == Exit::NothingChecked {
+        add("run.checked", TestStatus::Error, verdict.conclusion().1);
     }
     if verdict.report.interrupted {
         add("run.completed", TestStatus::Error, "interrupted".to_owned());

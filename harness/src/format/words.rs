@@ -63,7 +63,7 @@ pub(super) fn verdict_word(exit: Exit) -> (Status, &'static str) {
     match exit {
         Exit::Pass => (Status::Pass, "PASS"),
         Exit::NothingChecked => (Status::Known, "NOT CHECKED"),
-        Exit::Error | Exit::Usage => (Status::Error, "ERROR"),
+        Exit::Error | Exit::Hang | Exit::Usage => (Status::Error, "ERROR"),
         Exit::Failure | Exit::RegressionToError => (Status::Fail, "FAIL"),
     }
 }

@@ -11,7 +11,9 @@ pub enum Exit {
     NothingChecked,
     /// The harness or its surroundings broke, or the run was interrupted.
     Error,
-    /// The only regressions are cases in which the harness broke. That is red, but does not blame a commit.
+    /// A guest hung. That is an error, but `git bisect` is to blame the commit.
+    Hang,
+    /// The only regressions are of the harness or its surroundings. That is red, but does not blame a commit.
     RegressionToError,
     Failure,
     Usage,
@@ -28,11 +30,12 @@ impl Exit {
         match self {
             Self::Pass => 0,
             Self::Failure => 1,
+            Self::Hang if bisect => 1,
             _ if bisect => 125,
             Self::RegressionToError => 1,
             Self::NothingChecked => 4,
             Self::Usage => 64,
-            Self::Error => 70,
+            Self::Error | Self::Hang => 70,
         }
     }
 

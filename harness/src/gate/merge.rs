@@ -117,6 +117,7 @@ fn join(mut shards: Vec<NamedReport>) -> Result<Report> {
     whole.seconds = reports().map(|shard| shard.seconds).sum();
     whole.claims = reports().flat_map(|shard| shard.claims.clone()).collect();
     whole.not_verified = Vec::from_iter(union(|shard| &shard.not_verified));
+    whole.gaps = Vec::from_iter(IndexSet::<_>::from_iter(reports().flat_map(|shard| shard.gaps.clone())));
     whole.kernel_warnings = Vec::from_iter(union(|shard| &shard.kernel_warnings));
     Ok(whole)
 }

@@ -2,6 +2,7 @@
 
 mod baseline;
 mod change;
+mod conclusion;
 mod exit;
 mod merge;
 mod record;

@@ -4,8 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::baseline::Section;
 use super::change::{Change, Fingerprint};
-use super::exit::Exit;
-use crate::result::{BackendKind, CaseResult, Report, Status, group_by};
+use crate::result::{CaseResult, Gap, Report, group_by};
 use crate::text::counted;
 
 /// What a run is compared with.
@@ -25,6 +24,8 @@ pub struct Verdict<'a> {
     changes: Vec<Change>,
     /// The ids that should have a result and have none, each with what is known of it.
     pub vanished: Vec<(String, String)>,
+    /// The report's gaps that the baseline or the old run does not have too.
+    pub new_gaps: Vec<&'a Gap>,
     /// Limits of the comparison.
     pub notes: Vec<String>,
 }
@@ -40,7 +41,15 @@ impl<'a> Verdict<'a> {
             Change::between(expected.and_then(|expected| expected.of(result)), result, strict)
         });
         let (changes, against) = (changes.collect(), baseline.map(|_| Reference::Baseline));
-        let mut verdict = Self { report, strict, against, changes, vanished: Vec::new(), notes: Vec::new() };
+        let mut verdict = Self {
+            report,
+            strict,
+            against,
+            changes,
+            vanished: Vec::new(),
+            new_gaps: report.gaps.iter().collect(),
+            notes: Vec::new(),
+        };
         match baseline {
             Some(_) if report.selection.shard.is_some_and(|shard| shard.count > 1) => verdict.notes.push(
                 "One shard cannot show that a case has vanished: give all shards to `pmucheck report --baseline`."
@@ -85,55 +94,12 @@ impl<'a> Verdict<'a> {
         if old.interrupted {
             notes.push("The old run was interrupted, so it says nothing of some variants.".to_owned());
         }
-        Self { report, strict, against: Some(Reference::OldRun), changes: changes.collect(), vanished, notes }
+        // What the host has lost shows as a regression, and the old run may be from a release that knew no gaps.
+        let new_gaps = report.gaps.iter().filter(|gap| !gap.kind.can_be_accepted()).collect();
+        Self { report, strict, against: Some(Reference::OldRun), changes: changes.collect(), vanished, new_gaps, notes }
     }
 
     pub fn results(&self) -> impl Iterator<Item = (&'a CaseResult, &Change)> + Clone {
         self.report.results.iter().zip(&self.changes)
-    }
-
-    pub fn exit(&self) -> Exit {
-        self.conclusion().0
-    }
-
-    /// The exit status and its reason.
-    pub fn conclusion(&self) -> (Exit, String) {
-        let results = &self.report.results;
-        let red = self.results().filter(|(_, change)| change.is_red() && **change != Change::Broke);
-        let regressions = red.clone().count() + self.vanished.len();
-        let warnings = self.report.kernel_warnings.len();
-        if regressions + warnings > 0 {
-            let only_errors =
-                red.filter(|(result, _)| result.status == Status::Error).count() == regressions + warnings;
-            let cases = match self.against {
-                Some(against) => format!("{} against {against}", counted(regressions, "regression")),
-                None if self.strict => format!("{}, counting known bugs", counted(regressions, "failure")),
-                None => counted(regressions, "failure"),
-            };
-            let log = format!("{} in the host's kernel log", counted(warnings, "new warning"));
-            let cause = match (regressions, warnings) {
-                (_, 0) => cases,
-                (0, _) => log,
-                _ => format!("{cases}, and {log}"),
-            };
-            return (if only_errors { Exit::RegressionToError } else { Exit::Failure }, cause);
-        }
-        let errors = results.iter().filter(|result| result.status == Status::Error).count();
-        let mut need_pmu = results.iter().filter(|result| result.needs_pmu).peekable();
-        if self.report.interrupted {
-            (Exit::Error, "the run was interrupted, so this report is partial".to_owned())
-        } else if errors > 0 {
-            (Exit::Error, format!("the harness or its surroundings broke in {}", counted(errors, "variant")))
-        } else if need_pmu.peek().is_some() && !need_pmu.any(CaseResult::was_checked) {
-            let hint = if self.report.backend == BackendKind::Kvm { "; `pmucheck doctor` says more" } else { "" };
-            (Exit::NothingChecked, format!("cases that need a PMU were selected, and none of them could run{hint}"))
-        } else if !results.iter().any(CaseResult::was_checked) {
-            (Exit::NothingChecked, "no expectation was evaluated".to_owned())
-        } else {
-            (
-                Exit::Pass,
-                self.against.map_or("no failure".to_owned(), |against| format!("no regression against {against}")),
-            )
-        }
     }
 }

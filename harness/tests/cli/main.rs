@@ -3,6 +3,7 @@
 mod event_runs;
 #[path = "../folder/mod.rs"]
 mod folder;
+mod green;
 mod image;
 mod power;
 mod profiles;

@@ -9,6 +9,10 @@ use crate::silicon::Branch;
 const STRING_INSTRUCTIONS: [Mnemonic; 4] = [Mnemonic::Stosb, Mnemonic::Stosd, Mnemonic::Stosq, Mnemonic::Movsb];
 
 faults! {
+    /// No counter ever counts, as when KVM creates no perf event.
+    "all-counters-dead" on INTEL: program = |_, _, program| program.enabled = false;
+    /// No fixed counter ever counts.
+    "fixed-counters-dead" on INTEL: program = |_, counter, program| program.enabled &= !counter.is_fixed();
     /// Reference cycles count core cycles.
     "reference-cycles-count-cycles" on INTEL: program = |_, _, program| program.count_cycles_for(ReferenceCycles);
     /// LLC references count core cycles.

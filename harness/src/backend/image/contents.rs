@@ -87,12 +87,12 @@ impl Contents {
     }
 
     pub(super) fn capacity_probe(&self) -> Option<CapacityProbe> {
-        CapacityProbe::new(&Platform::bare(self.pmu.clone())).filter(|_| self.pmu_mode != Some(PmuMode::Mediated))
+        CapacityProbe::new(&Platform::bare(self.pmu.clone()))
     }
 
     /// Whether the image has to find out for itself if the host holds counters.
     pub(super) fn may_lack_counters(&self) -> bool {
-        self.kvm.is_none() && self.capacity_probe().is_some()
+        self.kvm.is_none() && self.pmu_mode != Some(PmuMode::Mediated)
     }
 
     /// The image for a user to boot anywhere. It holds the cases for every environment, and its log is self-contained.
@@ -135,11 +135,8 @@ impl Contents {
         image.reset_as(&self.pmu);
 
         let answer = |fact| answers.iter().find(|(asked, _)| *asked == fact).expect("all were asked").1;
-        let under_kvm = Vec::from_iter(self.kvm.is_none().then_some((answer(MachineFact::Kvm), true)));
         let probe = self.capacity_probe();
-        let count = |image: &mut Image, name| {
-            probe.as_ref().map(|probe| image.when(&under_kvm, |image| image.run(name, &probe.payload)))
-        };
+        let count = |image: &mut Image, name| probe.as_ref().map(|probe| image.run(name, &probe.payload));
         let all_count = count(&mut image, name::COUNTERS_BEFORE).filter(|_| self.may_lack_counters());
         for environment in environments
             .into_iter()

@@ -10,8 +10,9 @@ use pmucheck_guest::{Ending, PmuMode, Run};
 
 use super::contents::{NO_XAPIC, name};
 use super::{Contents, Environment};
+use crate::backend::capacity::{CROWDED, no_counting};
 use crate::plan::{Choice, Plan};
-use crate::result::Status;
+use crate::result::{Gap, GapKind, Status};
 use crate::run::{Request, Results, Runner, Runners, schedule};
 
 #[derive(Clone)]
@@ -48,11 +49,19 @@ impl Runner for Replay<'_> {
 /// The results in `log`. If it breaks off, `cut` is the reason given for the case in which it does.
 pub fn replay(contents: &Contents, choice: &Choice, log: &Log, found: Environment, cut: &str) -> Result<Results> {
     ensure!(log.passed(name::XAPIC) != Some(false), NO_XAPIC);
-    let lacks_counters = contents.may_lack_counters() && log.passed(name::COUNTERS_BEFORE) == Some(false);
+    let lacks_counters =
+        found.is_kvm && contents.may_lack_counters() && log.passed(name::COUNTERS_BEFORE) == Some(false);
     let environment = Environment { lacks_counters, ..found };
     let mut plan = contents.plan(environment);
     let platform = contents.platform(environment);
-    let replay = Replay { log, cut, lacked_counters: contents.lacked_counters(log, platform.at_once)? };
+    let (before, after) = (contents.counted(log, name::COUNTERS_BEFORE)?, contents.counted(log, name::COUNTERS_AFTER)?);
+    // Where /dev/kvm was asked what the host holds, a guest that gets fewer counters from the start has found a bug.
+    let assumed = if contents.kvm.is_some() { before.unwrap_or(platform.at_once) } else { platform.at_once };
+    // Perf's other users can crowd a counter out, but nothing in a log can excuse one that does not count alone.
+    let is_crowded = |free: Capacity| (1..assumed.general).contains(&free.general);
+    let can_be_crowded = platform.kvm_rules && platform.kvm_mode != Some(PmuMode::Mediated);
+    let replay =
+        Replay { log, cut, lacked_counters: can_be_crowded && before.into_iter().chain(after).any(is_crowded) };
 
     // A host has one mode, so one mode's known bugs must explain the whole log.
     let is_mode_unknown = platform.kvm_rules && platform.kvm_mode.is_none();
@@ -64,6 +73,12 @@ pub fn replay(contents: &Contents, choice: &Choice, log: &Log, found: Environmen
     }
     let red = |results: &Results| results.list.iter().filter(|result| result.status >= Status::Error).count();
     let (guess, mut results) = readings.into_iter().min_by_key(|(_, results)| red(results)).expect("there is a mode");
+    if before.is_some_and(|free| free.general == 0) && results.list.iter().any(|result| result.needs_pmu) {
+        results.gaps.push(no_counting("the log cannot tell why"));
+    } else if lacks_counters {
+        let what = "some counters when all run at once, for no reason that a guest can see";
+        results.gaps.push(Gap::new(GapKind::Withheld, CROWDED, what));
+    }
     if contents.pmu.exists() {
         results.not_verified.extend(contents.losses(environment, guess));
     }
@@ -71,17 +86,11 @@ pub fn replay(contents: &Contents, choice: &Choice, log: &Log, found: Environmen
 }
 
 impl Contents {
-    /// Whether fewer counters counted than the payloads rely on. Where /dev/kvm was asked what the host holds, a guest
-    /// that gets fewer from the start has found a bug.
-    fn lacked_counters(&self, log: &Log, at_once: Capacity) -> Result<bool> {
-        let Some(probe) = self.capacity_probe() else { return Ok(false) };
-        let measured = |name| -> Result<Option<Capacity>> {
-            let finished = |run: &Run| matches!(run.ending, Ending::Finished(_));
-            Ok(log.run(name, &probe.payload)?.filter(finished).map(|run| probe.capacity(&run.observations)))
-        };
-        let (before, after) = (measured(name::COUNTERS_BEFORE)?, measured(name::COUNTERS_AFTER)?);
-        let assumed = if self.kvm.is_some() { before.unwrap_or(at_once) } else { at_once };
-        Ok(before.into_iter().chain(after).any(|capacity| capacity.falls_short_of(assumed)))
+    /// What counted in the probe called `name`, if it ran to its end.
+    fn counted(&self, log: &Log, name: &str) -> Result<Option<Capacity>> {
+        let Some(probe) = self.capacity_probe() else { return Ok(None) };
+        let finished = |run: &Run| matches!(run.ending, Ending::Finished(_));
+        Ok(log.run(name, &probe.payload)?.filter(finished).map(|run| probe.capacity(&run.observations)))
     }
 
     /// What an image cannot show in `environment`.

@@ -6,22 +6,38 @@ use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::{Capacity, Platform};
 use pmucheck_profiles::cpuid;
 
-use super::capacity;
-use super::system::{MSR_INDEX_LIST, host_has, text};
+use super::system::{MSR_INDEX_LIST, has_watchdog, host_has};
 use crate::backend::Diagnosis;
-use crate::result::Host;
+use crate::plan::Plan;
+use crate::result::{GapKind, Host};
+use pmucheck_cases::Target;
 
 const LAB: &str = "the lab runs real KVM on an emulated PMU: cargo lab -- run";
 
-pub(super) fn diagnosis(host: Host, platform: &Platform) -> Diagnosis {
+pub(super) fn diagnosis(host: Host, plan: &Plan) -> Diagnosis {
+    let Target::X86(target) = &plan.target else { unreachable!("the backend kvm is for x86") };
+    let offer = &target.platform.offer;
     let mode = host.pmu_mode.map_or("none", PmuMode::name);
-    let headline = [("cpu", host.cpu), ("virtual PMU", platform.offer.summary()), ("PMU mode", mode.to_owned())];
+    let headline = [("cpu", host.cpu), ("virtual PMU", offer.summary()), ("PMU mode", mode.to_owned())];
     let details = host.facts.into_iter().filter(|(name, _)| name != MSR_INDEX_LIST);
+    let gaps = plan.gaps.iter().filter(|gap| gap.kind != GapKind::Unknown).map(|gap| match gap.kind {
+        GapKind::Withheld => format!("A guest loses {}", gap.what),
+        _ => format!("Nothing can be verified: {}", gap.what),
+    });
     Diagnosis {
         facts: headline.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(details).collect(),
-        problems: losses(platform).into_iter().map(|loss| format!("Not verified here: {loss}")).collect(),
-        is_usable: platform.at_once.general > 0,
+        problems: gaps.chain(plan.not_verified.iter().map(|loss| format!("Not verified here: {loss}"))).collect(),
+        is_usable: plan.can_count(),
     }
+}
+
+pub(super) fn locked_out() -> String {
+    let remedy = if has_watchdog() {
+        "Turn the NMI watchdog off (sysctl kernel.nmi_watchdog=0), and stop any other perf user"
+    } else {
+        "Stop the perf users, such as monitoring agents"
+    };
+    format!("KVM refuses a mediated PMU while host-wide perf events run. {remedy}")
 }
 
 pub(super) fn no_device(error: &io::Error) -> String {
@@ -52,7 +68,7 @@ impl Surroundings {
             is_hybrid: host_has(cpuid::HYBRID),
             is_guest: host_has(cpuid::HYPERVISOR),
             has_perf_driver: std::path::Path::new("/sys/bus/event_source/devices/cpu").exists(),
-            has_watchdog: text("/proc/sys/kernel/nmi_watchdog").is_some_and(|value| value != "0"),
+            has_watchdog: has_watchdog(),
         }
     }
 
@@ -78,13 +94,6 @@ impl Surroundings {
     fn losses(&self, platform: &Platform) -> Vec<String> {
         if !platform.offer.exists() {
             return vec![format!("anything that needs a PMU: {}", self.why_no_pmu())];
-        }
-        if capacity::is_locked_out(platform) {
-            let remedy = match self.has_watchdog {
-                true => "Turn the NMI watchdog off (sysctl kernel.nmi_watchdog=0), and stop any other perf user",
-                false => "Stop the perf users, such as monitoring agents",
-            };
-            return vec![format!("every case: KVM refuses a mediated PMU while host-wide perf events run. {remedy}")];
         }
         let mut losses = Vec::new();
         let (all, free) = (Capacity::of(&platform.offer), platform.at_once);

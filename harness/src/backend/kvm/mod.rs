@@ -1,27 +1,30 @@
 //! The backend `kvm`: this host's /dev/kvm.
 
-mod capacity;
 mod cores;
 mod doctor;
 mod machine;
 mod raw;
 mod system;
+mod testimony;
 mod vcpu;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
-use pmucheck_guest::x86::Platform;
+use pmucheck_guest::x86::{Capacity, Platform};
 use pmucheck_profiles::Profile;
 
 use self::cores::Cores;
 use self::machine::KvmMachine;
 use self::system::System;
 use super::Diagnosis;
+use super::capacity::{self, Probed};
 use crate::plan::Plan;
 use crate::result::{BackendKind, Host};
 use crate::run::{Backend, Execution, Runner, Runners};
+use pmucheck_guest::PmuMode;
+use pmucheck_machine::Machine;
 
 #[derive(Clone)]
 struct KvmMachines {
@@ -36,7 +39,7 @@ impl Runners for KvmMachines {
 
     fn start<'a>(&'a self, job: usize, plan: &'a Plan, _: &AtomicBool) -> Result<Box<dyn Runner + 'a>> {
         super::machine::runner(self.machine(job)?, plan, |machine, platform| {
-            capacity::probe(machine, platform).falls_short_of(platform.at_once)
+            probe(machine, platform).at_once.falls_short_of(platform.at_once)
         })
     }
 }
@@ -46,20 +49,27 @@ impl KvmMachines {
         KvmMachine::new(Arc::clone(&self.system), self.cores.settle_on(job)?)
     }
 
-    /// What the host offers, with the counters that it holds taken off.
-    fn platform(&self) -> Result<Platform> {
-        let mut platform = self.system.platform(self.cores.has_second_cpu());
-        if platform.offer.exists() {
-            // On a thread of its own: starting a machine pins the thread, and nobody need wait for its VM to close.
-            let (machines, offered, (reply, capacity)) = (self.clone(), platform.clone(), mpsc::channel());
-            std::thread::spawn(move || match machines.machine(0) {
-                Ok(mut machine) => reply.send(capacity::at_start(&mut machine, &offered)),
-                Err(error) => reply.send(Err(error)),
-            });
-            platform.at_once = capacity.recv()??;
+    /// `None` if KVM refuses vCPUs. A mediated PMU is all or nothing, and with nothing KVM makes no vCPU.
+    fn probe(&self, platform: &Platform) -> Result<Option<Probed>> {
+        if !platform.offer.exists() {
+            return Ok(Some(Probed { at_once: platform.at_once, gap: None }));
         }
-        Ok(platform)
+        // On a thread of its own: starting a machine pins the thread, and nobody need wait for its VM to close.
+        let (machines, platform, (reply, probed)) = (self.clone(), platform.clone(), mpsc::channel());
+        std::thread::Builder::new().spawn(move || match machines.machine(0) {
+            Ok(mut machine) => {
+                let is_busy =
+                    if platform.kvm_mode == Some(PmuMode::Mediated) { machine.is_pmu_busy() } else { Ok(false) };
+                reply.send(is_busy.map(|is_busy| if is_busy { None } else { Some(probe(&mut machine, &platform)) }))
+            }
+            Err(error) => reply.send(Err(error)),
+        })?;
+        probed.recv()?
     }
+}
+
+fn probe(machine: &mut dyn Machine, platform: &Platform) -> Probed {
+    capacity::probe(machine, platform, |guest| testimony::ask(&platform.offer, guest))
 }
 
 /// A host without a usable /dev/kvm gives a backend on which every case is skipped for that reason.
@@ -68,32 +78,34 @@ pub fn open(profile: Option<&Profile>) -> Result<Backend> {
         Ok(system) => Arc::new(system),
         Err(error) => {
             let cpu = system::host_cpu();
-            let mut plan = Plan::x86(Platform::bare(system::without_pmu(&cpu)), profile).blocked_by("needs /dev/kvm");
-            plan.not_verified.push(format!("anything on KVM: {}", doctor::no_device(&error)));
+            let plan = Plan::x86(Platform::bare(system::without_pmu(&cpu)), profile);
+            let plan = plan.without_access("needs /dev/kvm", &doctor::no_device(&error));
             let host = Host { lab: super::is_in_lab(), ..Host::with_cpu(&cpu) };
             let execution = Execution::Impossible;
             return Ok(Backend { kind: BackendKind::Kvm, host, plan, watches_kernel_log: false, execution });
         }
     };
     let machines = KvmMachines { system, cores: Cores::allowed()? };
-    let platform = machines.platform()?;
-    let mut plan = Plan::x86(platform.clone(), profile);
-    plan.not_verified.extend(doctor::losses(&platform));
-    if capacity::is_locked_out(&platform) {
-        plan = plan.blocked_by("needs a vCPU, which KVM refuses while the host uses the PMU");
-    }
+    let mut platform = machines.system.platform(machines.cores.has_second_cpu());
+    let plan = match machines.probe(&platform)? {
+        Some(Probed { at_once, gap }) => {
+            platform.at_once = at_once;
+            let mut plan = Plan::x86(platform.clone(), profile);
+            plan.not_verified.extend(doctor::losses(&platform));
+            plan.gaps.extend(gap);
+            plan
+        }
+        None => {
+            platform.at_once = Capacity { general: 0, fixed_bits: 0, fixed_bits_alone: 0 };
+            let obstacle = "needs a vCPU, which KVM refuses while the host uses the PMU";
+            Plan::x86(platform.clone(), profile).without_access(obstacle, &doctor::locked_out())
+        }
+    };
     let (host, execution) = (machines.system.host(&platform), Execution::Separate(Box::new(machines)));
     Ok(Backend { kind: BackendKind::Kvm, host, plan, watches_kernel_log: true, execution })
 }
 
 pub fn diagnose() -> Result<Diagnosis> {
-    let system = match System::open() {
-        Ok(system) => Arc::new(system),
-        Err(error) => {
-            return Ok(Diagnosis { facts: Vec::new(), problems: vec![doctor::no_device(&error)], is_usable: false });
-        }
-    };
-    let machines = KvmMachines { system, cores: Cores::allowed()? };
-    let platform = machines.platform()?;
-    Ok(doctor::diagnosis(machines.system.host(&platform), &platform))
+    let Backend { host, plan, .. } = open(None)?;
+    Ok(doctor::diagnosis(host, &plan))
 }

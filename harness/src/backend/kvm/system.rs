@@ -167,7 +167,11 @@ pub fn host_has(flag: Flag) -> bool {
         && host_cpuid(flag.id.leaf, flag.id.subleaf)[flag.register] & flag.mask != 0
 }
 
-pub fn text(path: &str) -> Option<String> {
+pub fn has_watchdog() -> bool {
+    text("/proc/sys/kernel/nmi_watchdog").is_some_and(|value| value != "0")
+}
+
+fn text(path: &str) -> Option<String> {
     fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
 }
 
