@@ -9,7 +9,7 @@ mod run;
 mod tally;
 pub mod x86;
 
-pub use bug::{Bug, BugStatus, PmuMode, Scope};
+pub use bug::{Bug, BugKind, Fix, Linux, PmuMode, Scope};
 pub use expectation::{Basis, Expectation, Observations, Reading, Shown, Slot, Source, Symptom};
 pub use observer::{Check, Expectations, Observer, Value};
 pub use run::{Ending, Run, SelfCheck};

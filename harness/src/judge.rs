@@ -4,34 +4,12 @@ use std::collections::BTreeMap;
 
 use pmucheck_cases::{Group, Payload, Target, Variant};
 use pmucheck_guest::x86::{Exception, protocol};
-use pmucheck_guest::{Bug, BugStatus, Ending, Expectation, Expectations, Observations, PmuMode, Run, SelfCheck, Shown};
-use pmucheck_profiles::{Field, Pmu, Vendor};
+use pmucheck_guest::{Ending, Expectation, Expectations, Observations, Run, SelfCheck, Shown};
+use pmucheck_profiles::{Field, Pmu};
 
 use crate::plan::Plan;
-use crate::result::{BasisFacts, BugFacts, CaseResult, FieldDifference, Miss, Status};
-
-/// What may be said about a miss that has the symptom of one of KVM's bugs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Recognition {
-    /// Nothing: the hypervisor is another.
-    None,
-    /// The bug is named, and the miss is a failure all the same.
-    Named,
-    /// On real KVM, a miss is `known` if the newest kernel is recorded to have the bug on such a host.
-    Kvm(Vendor, PmuMode),
-}
-
-impl Recognition {
-    fn on(plan: &Plan) -> Self {
-        match &plan.target {
-            Target::X86(x86) if let Some(mode) = x86.platform.kvm_mode.or(plan.guessed_mode) => {
-                Self::Kvm(x86.base.vendor, mode)
-            }
-            Target::X86(x86) if x86.platform.kvm_rules => Self::Named,
-            _ => Self::None,
-        }
-    }
-}
+use crate::recognition::Recognition;
+use crate::result::{BasisFacts, CaseResult, FieldDifference, Miss, Status};
 
 /// The result of a variant that was skipped, broke, or ended before its checks.
 pub fn without_run(variant: &Variant, status: Status, reason: impl Into<String>) -> CaseResult {
@@ -51,6 +29,7 @@ fn blank(variant: &Variant, status: Status) -> CaseResult {
         configuration: variant.configuration().map(|(name, value)| (name.to_owned(), value)).collect(),
         cpuid: None,
         counters: BTreeMap::new(),
+        bugs_gone: Vec::new(),
     }
 }
 
@@ -114,6 +93,10 @@ fn checked(
         result.misses.extend(miss);
     }
     result.counters = counters.into_iter().map(|(counter, status)| (counter.to_string(), status)).collect();
+    // A counter that is dead shows no bug either.
+    if result.status != Status::Fail {
+        result.bugs_gone = recognition.bugs_gone(&result.id, &expected.list, observations);
+    }
     CaseResult { checks: expected.list.len() as u32, ..result }
 }
 
@@ -141,9 +124,6 @@ fn describe(expectation: &Expectation, seen: u64, recognition: Recognition) -> M
         Shown::Bits(Some(layout)) if least == most => layout.differences(least, seen),
         _ => Vec::new(),
     };
-    let is_known = |bug: &Bug| matches!(recognition, Recognition::Kvm(vendor, mode) if bug.is_known_on(vendor, mode));
-    let bug =
-        expectation.bugs_showing_as(seen).filter(|_| recognition != Recognition::None).max_by_key(|bug| is_known(bug));
     Miss {
         subject: expectation.subject.clone(),
         wanted: expectation.wanted_in_words(),
@@ -152,12 +132,7 @@ fn describe(expectation: &Expectation, seen: u64, recognition: Recognition) -> M
         fields: fields.into_iter().map(|field| difference(field, least, seen)).collect(),
         basis: BasisFacts { kind: basis.kind().to_owned(), citation: basis.citation().to_owned() },
         source: Some(expectation.source.to_string()),
-        bug: bug.map(|bug| BugFacts {
-            id: bug.id.to_owned(),
-            summary: bug.summary.to_owned(),
-            standing: standing(bug),
-            known: is_known(bug),
-        }),
+        bug: recognition.bug(expectation, seen),
     }
 }
 
@@ -169,33 +144,20 @@ fn difference(field: Field, wanted: u64, seen: u64) -> FieldDifference {
     FieldDifference { field: format!("{name} ({bits})"), wanted: show(wanted), seen: show(seen) }
 }
 
-/// Which kernel fixed `bug`, or where the newest still has it.
-pub fn standing(bug: &Bug) -> String {
-    let (what, scope) = match bug.status {
-        BugStatus::Fixed { kernel, commit } => return format!("fixed in Linux {kernel} by \"{commit}\""),
-        BugStatus::InVmm { vmm, commit } => return format!("a bug of {vmm}, addressed by \"{commit}\""),
-        BugStatus::Open(scope) => ("open", scope),
-        BugStatus::Deliberate(scope) => ("deliberate", scope),
-    };
-    let vendor = scope.vendor.map_or("", |vendor| if vendor == Vendor::Intel { " on Intel" } else { " on AMD" });
-    let mode = scope.mode.map_or(String::new(), |mode| format!(", {}", mode.name()));
-    format!("{what} in Linux 7.3{vendor}{mode}")
-}
-
 #[cfg(test)]
 mod tests {
     use pmucheck_cases::Tier;
     use pmucheck_guest::x86::Platform;
-    use pmucheck_guest::{Basis, Observer, Scope};
+    use pmucheck_guest::{Basis, Bug, BugKind, Linux, Observer, PmuMode, Scope};
+    use pmucheck_profiles::Vendor;
     use rstest::rstest;
 
     use super::*;
     use crate::plan::Choice;
 
-    const OPEN: Bug =
-        Bug { id: "open", summary: "", status: BugStatus::Open(Scope::INTEL.in_mode(PmuMode::PerfBased)) };
-    const FIXED: Bug = Bug { id: "fixed", summary: "", status: BugStatus::Fixed { kernel: "6.9", commit: "" } };
-    const RECORDED: Recognition = Recognition::Kvm(Vendor::Intel, PmuMode::PerfBased);
+    const OPEN: Bug = Bug::new("open", BugKind::Bug, "").on(Scope::INTEL.in_mode(PmuMode::PerfBased));
+    const FIXED: Bug = Bug::new("fixed", BugKind::Bug, "").fixed(Linux(6, 9), "");
+    const RECORDED: Recognition = Recognition::Kvm(Vendor::Intel, PmuMode::PerfBased, None);
 
     #[rstest]
     #[case::holds([5, 0], RECORDED, Status::Pass)]
@@ -203,8 +165,8 @@ mod tests {
     #[case::another_symptom([8, 0], RECORDED, Status::Fail)]
     #[case::a_second_miss([6, 1], RECORDED, Status::Fail)]
     #[case::a_fixed_bug([7, 0], RECORDED, Status::Fail)]
-    #[case::another_mode([6, 0], Recognition::Kvm(Vendor::Intel, PmuMode::Mediated), Status::Fail)]
-    #[case::another_vendor([6, 0], Recognition::Kvm(Vendor::Amd, PmuMode::PerfBased), Status::Fail)]
+    #[case::another_mode([6, 0], Recognition::Kvm(Vendor::Intel, PmuMode::Mediated, None), Status::Fail)]
+    #[case::another_vendor([6, 0], Recognition::Kvm(Vendor::Amd, PmuMode::PerfBased, None), Status::Fail)]
     #[case::not_kvm([6, 0], Recognition::Named, Status::Fail)]
     fn only_the_exact_symptom_is_known(
         #[case] seen: [u64; 2],

@@ -2,6 +2,7 @@
 //!
 //! The modules stand in the order of the pipeline, and each imports only those above it.
 
+pub mod kernel;
 mod kernel_log;
 pub mod output;
 pub mod result;
@@ -9,6 +10,7 @@ pub mod text;
 
 pub mod judge;
 pub mod plan;
+pub mod recognition;
 pub mod run;
 
 pub mod backend;

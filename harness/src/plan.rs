@@ -9,6 +9,7 @@ use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::Platform;
 use pmucheck_profiles::{EventFile, ExtendedLeaf, Pmu, Profile};
 
+use crate::kernel::Kernel;
 use crate::result::{AskedAndOffered, Gap, GapKind, Shard};
 
 /// What a user asked to run.
@@ -46,6 +47,8 @@ pub struct Plan {
     /// Where the mode of KVM's PMU is unknown, the one whose known bugs the judge allows for. It is kept out of `target`,
     /// so that it changes no payload.
     pub guessed_mode: Option<PmuMode>,
+    /// The kernel under KVM, where the backend knows it. It too is the judge's alone.
+    pub kernel: Option<Kernel>,
     pub profile_fields: Vec<AskedAndOffered>,
     /// What no run of this plan can show, whatever it selects.
     pub not_verified: Vec<String>,
@@ -55,7 +58,16 @@ pub struct Plan {
 impl Plan {
     pub fn new(target: Target) -> Self {
         let (profile_fields, not_verified, gaps) = Default::default();
-        Self { target, obstacle: None, crafts_cpuid: true, guessed_mode: None, profile_fields, not_verified, gaps }
+        Self {
+            target,
+            obstacle: None,
+            crafts_cpuid: true,
+            guessed_mode: None,
+            kernel: None,
+            profile_fields,
+            not_verified,
+            gaps,
+        }
     }
 
     /// A guest gets as much of `profile` as `platform` offers. Without a profile, it gets the whole offer.

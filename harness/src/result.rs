@@ -175,6 +175,9 @@ pub struct CaseResult {
     /// The worst status among the expectations about each counter. Only in the group `events`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub counters: BTreeMap<String, Status>,
+    /// The known bugs that this variant would show on this host, and did not.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bugs_gone: Vec<String>,
 }
 
 /// An expectation that did not hold.
@@ -228,6 +231,18 @@ pub struct BugFacts {
 impl Report {
     pub fn by_case(&self) -> BTreeMap<&str, Vec<&CaseResult>> {
         group_by(&self.results, CaseResult::case).into_iter().collect()
+    }
+
+    /// The known bugs that some variant had to show and none did, each with those variants.
+    pub fn bugs_gone(&self) -> IndexMap<&str, Vec<&CaseResult>> {
+        let mut gone = IndexMap::<_, Vec<_>>::new();
+        for result in &self.results {
+            result.bugs_gone.iter().for_each(|id| gone.entry(id.as_str()).or_default().push(result));
+        }
+        for bug in self.results.iter().flat_map(|result| &result.misses).filter_map(|miss| miss.bug.as_ref()) {
+            gone.shift_remove(bug.id.as_str());
+        }
+        gone
     }
 
     pub fn kernel(&self) -> Option<&str> {

@@ -13,6 +13,7 @@ use pmucheck_cases::{Payload, Variant};
 use pmucheck_guest::Run;
 
 use crate::judge;
+use crate::kernel::Kernel;
 use crate::kernel_log::KernelLog;
 use crate::plan::{Choice, Plan};
 use crate::result::{BackendKind, CaseResult, Gap, Host, ProfileFacts, Report, SCHEMA, Selection, Status};
@@ -145,6 +146,7 @@ impl Backend {
         results.not_verified.extend(self.plan.not_verified.iter().cloned());
         let needs_pmu = results.list.iter().any(|result| result.needs_pmu);
         results.gaps.extend(self.plan.gaps_in(&request.choice, needs_pmu));
+        results.not_verified.extend(self.plan.kernel.and_then(Kernel::caveat));
         let kernel_warnings = log.map_or(Ok(Vec::new()), |log| log?.new_warnings()).unwrap_or_else(|error| {
             results.not_verified.insert(format!("that the kernel logged no warning: {error:#}"));
             Vec::new()

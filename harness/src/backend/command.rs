@@ -80,7 +80,8 @@ impl UnderVmm {
 
     pub fn backend(&self, kind: BackendKind, boot: impl Boot + 'static) -> Backend {
         let own = self.contents.plan(self.machine.environment);
-        let plan = Plan { target: own.target, crafts_cpuid: own.crafts_cpuid, ..self.comparison.clone() };
+        let plan =
+            Plan { target: own.target, crafts_cpuid: own.crafts_cpuid, kernel: own.kernel, ..self.comparison.clone() };
         let execution =
             if plan.obstacle.is_some() { Execution::Impossible } else { Execution::InOneBoot(Box::new(boot)) };
         let watches_kernel_log = self.machine.environment.is_kvm || self.contents.kvm.is_some();

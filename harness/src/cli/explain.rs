@@ -12,8 +12,9 @@ use pmucheck_guest::Bug;
 use super::backend::{BackendArgs, Kind, Opened};
 use super::filters;
 use crate::backend::model;
+use crate::output;
 use crate::plan::Choice;
-use crate::{judge, output};
+use crate::recognition::standing;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -71,7 +72,7 @@ fn describe(text: &mut String, payload: &Payload, place: &str) -> std::fmt::Resu
     }
     let symptoms = expectations.list.iter().flat_map(|expectation| &expectation.symptoms);
     for bug in symptoms.map(|symptom| (symptom.bug.id, symptom.bug)).collect::<BTreeMap<_, _>>().into_values() {
-        writeln!(text, "\nRecognises {}, {}:\n  {}", bug.id, judge::standing(bug), bug.summary)?;
+        writeln!(text, "\nRecognises {}, {}:\n  {}", bug.id, standing(bug), bug.summary)?;
     }
     for note in &expectations.not_verified {
         writeln!(text, "\nNot verified: {note}")?;
@@ -106,7 +107,7 @@ fn explain_bug(bug: &'static Bug) -> Result<String> {
         }
     }
     let cases: String = found.into_values().collect();
-    Ok(format!("{}\n\n{}\nIt is {}.\n\nRecognised by:\n{cases}", bug.id, bug.summary, judge::standing(bug)))
+    Ok(format!("{}\n\n{}\nIt is {}.\n\nRecognised by:\n{cases}", bug.id, bug.summary, standing(bug)))
 }
 
 fn symptom_in_words(bug: &Bug, payload: &Payload) -> Option<String> {

@@ -50,7 +50,7 @@ fn in_brief(findings: &[Finding]) -> Vec<String> {
 }
 
 /// What is new or gone, apart from the findings.
-pub(super) fn changes(verdict: &Verdict) -> [List; 5] {
+pub(super) fn changes(verdict: &Verdict) -> [List; 6] {
     let against = verdict.against.map(|against| against.to_string()).unwrap_or_default();
     let is_baseline = verdict.against == Some(Reference::Baseline);
     let advice = if is_baseline { ", so these entries are stale: record it again" } else { "" };
@@ -62,7 +62,10 @@ pub(super) fn changes(verdict: &Verdict) -> [List; 5] {
     });
     let new = verdict.results().filter(|(_, change)| verdict.against.is_some() && **change == Change::Unrecorded);
     let new: Vec<_> = new.map(|(result, _)| result).collect();
+    let gone = verdict.report.bugs_gone().into_iter();
+    let gone = gone.map(|(bug, results)| format!("{bug}, in {}", findings::extent(results.into_iter())));
     [
+        ("Known bugs that no longer show, so this kernel may have a fix".to_owned(), gone.collect()),
         (format!("Vanished since {against}"), vanished.collect()),
         ("New in the host's kernel log".to_owned(), verdict.report.kernel_warnings.clone()),
         (format!("Failing as in {against}"), in_brief(&findings::accepted(verdict))),

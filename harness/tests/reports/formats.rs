@@ -190,3 +190,14 @@ fn text_stays_text() {
     assert!(!render(Format::Html, &report).contains("<x>"));
     assert_eq!(parse(&render(Format::Json, &report)).unwrap(), [report]);
 }
+
+#[test]
+fn a_known_bug_is_said_to_be_gone_unless_another_variant_shows_it() {
+    let gone = CaseResult { bugs_gone: vec!["lost-wrap".into()], ..pass("overflow.wrap.base") };
+    let still_there = fail("overflow.other.base", [miss("status", Some("lost-wrap"))]);
+    for format in [Format::Pretty, Format::Html] {
+        let says_gone = |report| render(format, &report).contains("lost-wrap, in overflow.wrap.base");
+        assert!(says_gone(run([gone.clone()])));
+        assert!(!says_gone(run([gone.clone(), still_there.clone()])));
+    }
+}

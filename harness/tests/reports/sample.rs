@@ -39,6 +39,7 @@ pub fn pass(id: &str) -> CaseResult {
         configuration: Default::default(),
         cpuid: None,
         counters: Default::default(),
+        bugs_gone: Vec::new(),
     }
 }
 

@@ -9,6 +9,7 @@ use pmucheck_guest::x86::image::{Image, Passed, Serial, reset};
 use pmucheck_profiles::{Pmu, Vendor};
 
 use super::{Environment, VERSION};
+use crate::kernel::Kernel;
 use crate::plan::{Choice, Plan};
 
 /// The names of the payloads that are no cases.
@@ -31,6 +32,8 @@ pub struct Contents {
     pub pmu_mode: Option<PmuMode>,
     /// What /dev/kvm offers, where the VMM is known to use it.
     pub kvm: Option<Platform>,
+    /// The kernel behind that /dev/kvm.
+    pub kernel: Option<Kernel>,
     /// Whether the VMM migrates the guest when it pauses.
     pub is_migrated: bool,
 }
@@ -71,7 +74,7 @@ fn bail_out(image: &mut Image, why: &str) {
 
 impl Contents {
     pub fn new(pmu: &Pmu) -> Self {
-        Self { pmu: pmu.clone(), pmu_mode: None, kvm: None, is_migrated: false }
+        Self { pmu: pmu.clone(), pmu_mode: None, kvm: None, kernel: None, is_migrated: false }
     }
 
     pub(super) fn platform(&self, environment: Environment) -> Platform {
@@ -83,7 +86,7 @@ impl Contents {
     }
 
     pub fn plan(&self, environment: Environment) -> Plan {
-        Plan { crafts_cpuid: false, ..Plan::x86(self.platform(environment), None) }
+        Plan { crafts_cpuid: false, kernel: self.kernel, ..Plan::x86(self.platform(environment), None) }
     }
 
     pub(super) fn capacity_probe(&self) -> Option<CapacityProbe> {

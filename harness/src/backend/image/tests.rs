@@ -6,7 +6,7 @@ use pmucheck_cases::Tier;
 use pmucheck_guest::x86::image::survey::{self, MachineFact};
 use pmucheck_guest::x86::protocol::Hypercall;
 use pmucheck_guest::x86::{Capacity, Payload, Platform};
-use pmucheck_guest::{BugStatus, Ending, PmuMode, Run, Scope};
+use pmucheck_guest::{Bug, Ending, PmuMode, Run};
 use pmucheck_machine::driver;
 use pmucheck_model::{Model, Options};
 use pmucheck_profiles::{Dump, Pmu, Profile};
@@ -206,10 +206,8 @@ fn a_bug_is_known_only_under_kvm(
 ) {
     let boot = Boot::new(&["overflow.period_of_one"], environment, mode, |_, payload, run| {
         make_see(payload, run, |expectation| {
-            let is_perf_based = |standing: &BugStatus| {
-                matches!(standing, BugStatus::Open(Scope { mode: Some(PmuMode::PerfBased), .. }))
-            };
-            Some(*expectation.symptoms.iter().find(|symptom| is_perf_based(&symptom.bug.status))?.seen.start())
+            let is_perf_based = |bug: &Bug| bug.hosts.mode == Some(PmuMode::PerfBased);
+            Some(*expectation.symptoms.iter().find(|symptom| is_perf_based(symptom.bug))?.seen.start())
         })
     });
     let report = report(&boot.text());

@@ -20,6 +20,7 @@ use self::machine::KvmMachine;
 use self::system::System;
 use super::Diagnosis;
 use super::capacity::{self, Probed};
+use crate::kernel::Kernel;
 use crate::plan::Plan;
 use crate::result::{BackendKind, Host};
 use crate::run::{Backend, Execution, Runner, Runners};
@@ -87,7 +88,7 @@ pub fn open(profile: Option<&Profile>) -> Result<Backend> {
     };
     let machines = KvmMachines { system, cores: Cores::allowed()? };
     let mut platform = machines.system.platform(machines.cores.has_second_cpu());
-    let plan = match machines.probe(&platform)? {
+    let mut plan = match machines.probe(&platform)? {
         Some(Probed { at_once, gap }) => {
             platform.at_once = at_once;
             let mut plan = Plan::x86(platform.clone(), profile);
@@ -102,6 +103,7 @@ pub fn open(profile: Option<&Profile>) -> Result<Backend> {
         }
     };
     let (host, execution) = (machines.system.host(&platform), Execution::Separate(Box::new(machines)));
+    plan.kernel = host.facts.get("kernel").and_then(|release| Kernel::parse(release));
     Ok(Backend { kind: BackendKind::Kvm, host, plan, watches_kernel_log: true, execution })
 }
 

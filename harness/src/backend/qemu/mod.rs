@@ -44,12 +44,15 @@ pub fn open(
     let host = &mut qemu.machine.host;
     host.facts.insert("qemu".to_owned(), vmm::version(PROGRAM)?);
     // The errata are those of the host's CPU, whichever model the guest is told of.
-    if uses_kvm && let Backend { host: kvm, plan: Plan { target: Target::X86(target), .. }, .. } = kvm::open(None)? {
+    if uses_kvm
+        && let Backend { host: kvm, plan: Plan { target: Target::X86(target), kernel, .. }, .. } = kvm::open(None)?
+    {
         if qemu.machine.pmu.exists() {
             host.pmu_mode = kvm.pmu_mode;
         }
         host.facts.extend(kvm.facts.into_iter().chain([("host cpu".to_owned(), kvm.cpu)]));
         (qemu.contents.pmu_mode, qemu.contents.kvm) = (target.platform.kvm_mode, Some(target.platform));
+        qemu.contents.kernel = kernel;
     }
     Ok(qemu.backend(BackendKind::Qemu, Qemu(qemu.clone())))
 }
