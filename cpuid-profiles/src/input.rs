@@ -9,18 +9,28 @@ pub const MAX_FILE_BYTES: u64 = 64 << 20;
 
 /// Input that cannot be used. The message is complete, and meant for the user.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(pub String);
+pub enum Error {
+    /// The user can mend it.
+    #[error("{0}")]
+    Invalid(String),
+    /// The system failed to deliver it.
+    #[error("{0}")]
+    Unreadable(String),
+}
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 macro_rules! refuse {
-    ($($message:tt)*) => { return Err($crate::Error(format!($($message)*))) };
+    ($($message:tt)*) => { return Err($crate::Error::Invalid(format!($($message)*))) };
 }
 
 impl Error {
     pub(crate) fn in_file(self, path: &Path) -> Self {
-        Self(format!("{}: {self}", path.display()))
+        let message = format!("{}: {self}", path.display());
+        match self {
+            Self::Invalid(_) => Self::Invalid(message),
+            Self::Unreadable(_) => Self::Unreadable(message),
+        }
     }
 
     /// A mistake at byte `offset` of `text`, whose line is quoted.
@@ -28,14 +38,29 @@ impl Error {
         let number = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
         let line = text.lines().nth(number - 1).unwrap_or_default();
         let shown: String = line.trim().chars().take(120).map(|c| if c.is_control() { ' ' } else { c }).collect();
-        Self(format!("line {number}: {message}\n  {number} | {shown}"))
+        Self::Invalid(format!("line {number}: {message}\n  {number} | {shown}"))
     }
 }
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
-        Self(error.to_string())
+        if is_bad_path(&error) { Self::Invalid(error.to_string()) } else { Self::Unreadable(error.to_string()) }
     }
+}
+
+/// Whether `error`, from a path that the user gave, means that it was the wrong one.
+pub fn is_bad_path(error: &io::Error) -> bool {
+    use io::ErrorKind::*;
+    matches!(
+        error.kind(),
+        NotFound
+            | PermissionDenied
+            | IsADirectory
+            | NotADirectory
+            | InvalidFilename
+            | ReadOnlyFilesystem
+            | ExecutableFileBusy
+    )
 }
 
 /// The text of a file in UTF-8, or in UTF-16 with a byte-order mark. `-` is standard input.

@@ -36,7 +36,7 @@ pub use errata::Errata;
 pub use event::{Encoding, Event, EventSet};
 pub use event_file::{EventFile, FileEvent, Need, Programming, RefusedEvent};
 pub use identity::{Signature, Vendor};
-pub use input::{Error, MAX_FILE_BYTES, Result, read_text};
+pub use input::{Error, MAX_FILE_BYTES, Result, is_bad_path, read_text};
 pub use layout::{Field, Layout};
 pub use leaves::Leaves;
 pub use msr::Msr;

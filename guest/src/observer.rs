@@ -132,7 +132,8 @@ impl Value {
     /// Expects a count of at least `least`. Absurd counts, such as a negative difference, miss too.
     #[track_caller]
     pub fn expect_at_least(&self, least: u64, basis: Basis) -> Check {
-        self.expect_within(least..=largest_count(self.reading.mask), basis)
+        // A counter that is too narrow for `least` misses.
+        self.expect_within(least..=largest_count(self.reading.mask).max(least), basis)
     }
 
     #[track_caller]

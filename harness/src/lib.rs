@@ -4,9 +4,12 @@
 
 pub mod kernel;
 mod kernel_log;
-pub mod output;
+pub mod precious;
 pub mod result;
+pub mod signals;
 pub mod text;
+
+pub mod output;
 
 pub mod judge;
 pub mod plan;
@@ -21,4 +24,4 @@ pub mod load;
 
 mod cli;
 
-pub use cli::main;
+pub use cli::{answer, main};

@@ -1,17 +1,20 @@
 //! Writing results. A file is replaced whole or not at all, and nothing here panics as `println!` would.
 
 use std::fmt::Display;
-use std::fs::{self, OpenOptions};
+use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::{anyhow, bail, ensure};
+use pmucheck_profiles::is_bad_path;
 use tempfile::NamedTempFile;
+
+use crate::{precious, signals, text};
 
 /// Linux's limit on a chain of symbolic links.
 const MAX_LINKS: usize = 40;
 
-/// Output was lost. Unlike other errors, this one is no fault of the command line.
+/// Output was lost.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot write {destination}: {cause}")]
 pub struct WriteError {
@@ -46,21 +49,25 @@ impl Destination {
                 _ => return Ok(Self::File(path)),
             }
         }
-        Err(io::Error::other("too many levels of symbolic links"))
+        Err(io::Error::new(ErrorKind::InvalidFilename, "too many levels of symbolic links"))
     }
 
     fn write(&self, bytes: &[u8]) -> io::Result<()> {
         match self {
-            Self::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
-            Self::Stream(path) => OpenOptions::new().append(true).open(path)?.write_all(bytes),
-            Self::File(path) => {
-                let draft = draft_for(path)?;
-                draft.as_file().write_all(bytes)?;
-                draft.as_file().sync_all()?;
-                draft.persist(path).map(drop).map_err(|failure| failure.error)
+            Self::Stdout => signals::fatal_during(|| io::stdout().write_all(bytes).and_then(|()| io::stdout().flush())),
+            Self::Stream(path) => {
+                signals::fatal_during(|| OpenOptions::new().append(true).open(path)?.write_all(bytes))
             }
+            Self::File(path) => replace(path, |mut draft| draft.write_all(bytes)),
         }
     }
+}
+
+fn replace(path: &Path, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
+    let draft = draft_for(path)?;
+    fill(draft.as_file())?;
+    draft.as_file().sync_all()?;
+    draft.persist(path).map(drop).map_err(|failure| failure.error)
 }
 
 fn folder_of(path: &Path) -> &Path {
@@ -69,7 +76,7 @@ fn folder_of(path: &Path) -> &Path {
 
 /// An empty file next to `path`, with the permissions that `path` has or would get.
 fn draft_for(path: &Path) -> io::Result<NamedTempFile> {
-    let create = |draft: &Path| fs::File::create_new(draft);
+    let create = |draft: &Path| File::create_new(draft);
     let draft = tempfile::Builder::new().prefix(".pmucheck").make_in(folder_of(path), create)?;
     // A rename would also replace a file that its owner has made read-only.
     match OpenOptions::new().append(true).open(path) {
@@ -84,9 +91,14 @@ fn name_of(path: Option<&Path>) -> String {
     path.map_or("to standard output".to_owned(), |path| path.display().to_string())
 }
 
-/// Writes `content` to the file at `path`, or to standard output for `None` and `-`.
-/// A reader that has left, as `head` does, is no error.
+/// Writes text to the file at `path`, or to standard output for `None` and `-`, with nothing in it that would steer a
+/// terminal. A reader that has left, as `head` does, is no error.
 pub fn write(path: Option<&Path>, content: impl AsRef<[u8]>) -> Result<(), WriteError> {
+    write_raw(path, &*text::escaped(&String::from_utf8_lossy(content.as_ref())))
+}
+
+/// Like [`write()`], for an image, or for a page that has colours of its own and has made its users' text printable.
+pub fn write_raw(path: Option<&Path>, content: impl AsRef<[u8]>) -> Result<(), WriteError> {
     match Destination::of(path).and_then(|destination| destination.write(content.as_ref())) {
         Err(cause) if cause.kind() != ErrorKind::BrokenPipe => Err(WriteError { destination: name_of(path), cause }),
         _ => Ok(()),
@@ -95,15 +107,62 @@ pub fn write(path: Option<&Path>, content: impl AsRef<[u8]>) -> Result<(), Write
 
 /// Finds out before a long job whether [`write()`] could work, and that it would replace none of `inputs`.
 pub fn check(path: Option<&Path>, inputs: &[PathBuf]) -> anyhow::Result<()> {
-    let cannot = || format!("cannot write {}", name_of(path));
-    if let Destination::File(file) = Destination::of(path).with_context(cannot)? {
-        draft_for(&file).with_context(cannot)?;
-        if let Ok(file) = file.canonicalize() {
-            let is_input = inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == file));
-            ensure!(!is_input, "{}: it is an input of this command", cannot());
+    let blame = |cause: io::Error| {
+        let (is_mistake, error) = (is_bad_path(&cause), WriteError { destination: name_of(path), cause });
+        if is_mistake { anyhow!("{error}") } else { error.into() }
+    };
+    if let Destination::File(file) = Destination::of(path).map_err(blame)? {
+        for input in inputs {
+            let (name, shown) = (name_of(path), input.display());
+            ensure!(!precious::is_part_of(input, &file), "cannot write {name}: {shown} is an input of this command");
         }
+        draft_for(&file).map_err(blame)?;
     }
     Ok(())
+}
+
+/// Like [`check`], for a command that keeps nothing of the earlier file, which must then be nothing precious.
+pub fn check_replaceable(path: Option<&Path>, inputs: &[PathBuf]) -> anyhow::Result<()> {
+    check(path, inputs)?;
+    if let Ok(Destination::File(file)) = Destination::of(path)
+        && let Some(kind) = precious::kind_of(&file)
+    {
+        bail!("cannot write {}: it holds {kind}. Give another name, or remove the file first", name_of(path));
+    }
+    Ok(())
+}
+
+/// An earlier report, whose file has been emptied. However the run ends, and even if it takes the host down, nobody can
+/// then take that report for the new one.
+pub struct Withdrawn(Option<(PathBuf, File)>);
+
+impl Withdrawn {
+    pub fn from(path: Option<&Path>) -> Result<Self, WriteError> {
+        let withdraw = || match Destination::of(path)? {
+            Destination::File(file) if would_replace(&file) => {
+                let earlier = File::open(&file)?;
+                replace(&file, |_| Ok(()))?;
+                Ok(Self(Some((file, earlier))))
+            }
+            _ => Ok(Self(None)),
+        };
+        withdraw().map_err(|cause| WriteError { destination: name_of(path), cause })
+    }
+
+    /// Puts the report back, because the command was refused and nothing ran.
+    pub fn restore(&self) -> Result<(), WriteError> {
+        let Some((path, earlier)) = &self.0 else { return Ok(()) };
+        let fill = |mut draft: &File| {
+            io::copy(&mut &*earlier, &mut draft)?;
+            draft.set_modified(earlier.metadata()?.modified()?)
+        };
+        replace(path, fill).map_err(|cause| WriteError { destination: name_of(Some(path)), cause })
+    }
+}
+
+/// Whether [`write()`] would change nothing.
+pub fn holds(path: &Path, content: &str) -> bool {
+    would_replace(path) && fs::read(path).is_ok_and(|earlier| earlier == text::escaped(content).as_bytes())
 }
 
 /// Whether [`write()`] would replace a file that holds something.
@@ -119,5 +178,10 @@ pub fn is_stdout(path: Option<&Path>) -> bool {
 
 /// Writes a line to standard error, if that can be done: there is nowhere else to complain.
 pub fn note(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{line}");
+    note_styled(&text::printable(&line.to_string()));
+}
+
+/// Like [`note`], for a page that has colours of its own and has made its users' text printable.
+pub fn note_styled(page: &str) {
+    let _ = signals::fatal_during(|| writeln!(io::stderr(), "{page}"));
 }

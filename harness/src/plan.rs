@@ -1,5 +1,6 @@
 //! Which variants of which cases run, and with which payloads.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
@@ -10,7 +11,7 @@ use pmucheck_guest::x86::Platform;
 use pmucheck_profiles::{EventFile, ExtendedLeaf, Pmu, Profile};
 
 use crate::kernel::Kernel;
-use crate::result::{AskedAndOffered, Gap, GapKind, Shard};
+use crate::result::{AskedAndOffered, Gap, GapKind, Shard, Status};
 
 /// What a user asked to run.
 #[derive(Clone, Debug)]
@@ -33,6 +34,34 @@ impl Choice {
     /// By a hash, so that hosts agree on a variant's shard whatever else they have.
     fn is_in_shard(&self, variant: &Variant) -> bool {
         self.shard.is_none_or(|Shard { index, count }| crc32fast::hash(variant.id().as_bytes()) % count == index - 1)
+    }
+}
+
+/// Why a variant has no payload.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum NoPayload {
+    /// The requirement that it does not meet.
+    #[error("{0}")]
+    Unmet(String),
+    #[error("pmucheck panicked while it built the payload: {0}")]
+    Panicked(String),
+}
+
+impl NoPayload {
+    pub fn status(&self) -> Status {
+        match self {
+            Self::Unmet(_) => Status::Skip,
+            Self::Panicked(_) => Status::Error,
+        }
+    }
+
+    /// What `build` gives. One case's panic must not cost the results of all the others.
+    fn catch(build: impl FnOnce() -> Result<Payload, String>) -> Result<Payload, Self> {
+        let built = catch_unwind(AssertUnwindSafe(build)).map_err(|panic| {
+            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+            Self::Panicked(message.unwrap_or("no message").to_owned())
+        });
+        built?.map_err(Self::Unmet)
     }
 }
 
@@ -157,11 +186,16 @@ impl Plan {
         variants
     }
 
-    /// The payload of a variant, or the requirement that it does not meet.
-    pub fn payload(&self, variant: &Variant) -> Result<Payload, String> {
+    pub fn payload(&self, variant: &Variant) -> Result<Payload, NoPayload> {
         match &self.obstacle {
-            Some(obstacle) => Err(obstacle.clone()),
-            None => variant.payload(&self.target),
+            Some(obstacle) => Err(NoPayload::Unmet(obstacle.clone())),
+            None => NoPayload::catch(|| variant.payload(&self.target)),
         }
     }
+}
+
+#[test]
+fn a_panic_in_a_builder_is_an_error_and_not_a_skip() {
+    let why = NoPayload::catch(|| panic!("no bit {}", std::hint::black_box(64))).err().unwrap();
+    assert_eq!((why.status(), why), (Status::Error, NoPayload::Panicked("no bit 64".to_owned())));
 }

@@ -15,7 +15,7 @@ use pmucheck_guest::Run;
 use crate::judge;
 use crate::kernel::Kernel;
 use crate::kernel_log::KernelLog;
-use crate::plan::{Choice, Plan};
+use crate::plan::{Choice, NoPayload, Plan};
 use crate::result::{BackendKind, CaseResult, Gap, Host, ProfileFacts, Report, SCHEMA, Selection, Status};
 
 /// A place to run cases, set up for one profile. No backend falls back to another.
@@ -123,8 +123,7 @@ impl Results {
 }
 
 impl Backend {
-    /// The payload of a variant, or the requirement that it does not meet.
-    pub fn payload(&self, variant: &Variant) -> Result<Payload, String> {
+    pub fn payload(&self, variant: &Variant) -> Result<Payload, NoPayload> {
         match &self.execution {
             Execution::InOneBoot(boot) if let Some(plan) = boot.plan_of(variant) => plan.payload(variant),
             _ => self.plan.payload(variant),
@@ -164,7 +163,7 @@ impl Backend {
 /// A job's unit of work: variants that run the same payload, by their positions in the report.
 struct Chunk {
     /// The first job to need it builds it, and it is dropped with the last chunk that has it.
-    payload: Arc<OnceLock<Result<Payload, String>>>,
+    payload: Arc<OnceLock<Result<Payload, NoPayload>>>,
     positions: Vec<usize>,
 }
 
@@ -204,7 +203,7 @@ pub fn schedule(plan: &Plan, runners: Option<&dyn Runners>, request: &Request) -
             for &position in &positions {
                 let variant = &variants[position];
                 let result = match (payload, &mut runner) {
-                    (Err(reason), _) => judge::without_run(variant, Status::Skip, reason),
+                    (Err(why), _) => judge::without_run(variant, why.status(), why.to_string()),
                     (Ok(payload), Some(runner)) => run_one(runner.as_mut(), plan, variant, payload)?,
                     (Ok(payload), unstarted) => {
                         run_one(unstarted.insert(start(job)?).as_mut(), plan, variant, payload)?
@@ -222,9 +221,17 @@ pub fn schedule(plan: &Plan, runners: Option<&dyn Runners>, request: &Request) -
         Ok(not_verified)
     };
     let endings: Vec<_> = thread::scope(|scope| {
-        let workers: Vec<_> = (0..jobs).map(|job| scope.spawn(move || work(job))).collect();
-        workers.into_iter().map(|worker| worker.join().map_err(|_| anyhow!("a job panicked"))?).collect()
-    });
+        let mut workers = Vec::new();
+        for job in 0..jobs {
+            match thread::Builder::new().spawn_scoped(scope, move || work(job)) {
+                Ok(worker) => workers.push(worker),
+                Err(error) if workers.is_empty() => return Err(error).context("cannot start a thread"),
+                // The jobs share one queue, so fewer do the same work.
+                Err(_) => break,
+            }
+        }
+        Ok(workers.into_iter().map(|worker| worker.join().map_err(|_| anyhow!("a job panicked"))?).collect())
+    })?;
 
     let mut results = Results::default();
     for ending in endings {

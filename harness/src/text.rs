@@ -1,5 +1,7 @@
 //! Plain text for people: columns, plurals, and users' words made harmless.
 
+use std::borrow::Cow;
+
 use textwrap::core::display_width;
 use textwrap::{Options, WordSplitter};
 
@@ -54,6 +56,15 @@ pub fn printable(text: &str) -> String {
     let illegal =
         |c: char| (c.is_control() && c != '\n') || matches!(c, '\u{2028}' | '\u{2029}' | '\u{fffe}' | '\u{ffff}');
     text.replace(illegal, " ")
+}
+
+/// `text` with each control character but the line feed and the tab spelt out, as strings in JSON and TOML may have it.
+pub fn escaped(text: &str) -> Cow<'_, str> {
+    let steers = |c: char| c.is_control() && !matches!(c, '\n' | '\t');
+    if !text.contains(steers) {
+        return text.into();
+    }
+    text.chars().map(|c| if steers(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() }).collect()
 }
 
 pub fn one_line(text: &str) -> String {

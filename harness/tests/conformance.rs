@@ -11,7 +11,7 @@ use libtest_mimic::{Arguments, Failed, Trial};
 use pmucheck::backend::{kvm, model};
 use pmucheck::format::Format;
 use pmucheck::gate::{Baseline, Exit, Setup, Verdict};
-use pmucheck::plan::Choice;
+use pmucheck::plan::{Choice, NoPayload};
 use pmucheck::result::BackendKind;
 use pmucheck::run::{Backend, Request};
 use pmucheck_cases::{Case, Group, Tier, cases};
@@ -31,7 +31,7 @@ struct Place {
 impl Place {
     fn can_run(&self, choice: &Choice) -> bool {
         let plan = &self.backend.plan;
-        plan.select(choice).iter().any(|variant| plan.payload(variant).is_ok())
+        plan.select(choice).iter().any(|variant| !matches!(plan.payload(variant), Err(NoPayload::Unmet(_))))
     }
 
     /// The exit code and the report that `pmucheck run` would give.

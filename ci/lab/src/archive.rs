@@ -9,6 +9,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use cpio::NewcBuilder;
+use pmucheck_profiles::Error as InputError;
 
 use crate::tool;
 
@@ -61,7 +62,7 @@ impl Archive {
         let context = || format!("cannot bring {} into the lab", from.display());
         if from.is_dir() {
             self.folder(to);
-            for entry in fs::read_dir(from).with_context(context)? {
+            for entry in fs::read_dir(from).map_err(InputError::from).with_context(context)? {
                 let entry = entry?;
                 // A link to a folder may lead in a circle, and a pipe or a socket may never end.
                 if entry.file_type()?.is_dir() || entry.path().is_file() {
@@ -69,7 +70,7 @@ impl Archive {
                 }
             }
         } else if !self.nodes.contains_key(to) {
-            let (file, mut bytes) = (File::open(from).with_context(context)?, Vec::new());
+            let (file, mut bytes) = (File::open(from).map_err(InputError::from).with_context(context)?, Vec::new());
             let room = SIZE_LIMIT.saturating_sub(self.size);
             let fits = file.metadata()?.len() < room && (file.take(room).read_to_end(&mut bytes)? as u64) < room;
             ensure!(fits, "{}: it takes {} MiB of files at most", context(), SIZE_LIMIT >> 20);

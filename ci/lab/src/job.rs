@@ -10,6 +10,9 @@ pub const JOB_FILE: &str = "/lab/job.json";
 pub const PMUCHECK: &str = "/lab/bin/pmucheck";
 pub const PERF_CHECK: &str = "/lab/bin/perf-check";
 
+/// The CPUID leaf whose EAX is 1 once a signal has asked the lab to stop.
+pub const STOP_LEAF: u32 = u32::from_be_bytes(*b"STOP");
+
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Job {
     pub nmi_watchdog: bool,

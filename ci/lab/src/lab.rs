@@ -6,7 +6,7 @@ use std::{env, fs};
 use anyhow::{Result, ensure};
 use clap::Parser;
 use pmucheck::gate::Exit;
-use pmucheck::output;
+use pmucheck::output::{self, Withdrawn};
 use pmucheck_profiles::{Errata, Pmu, Profile};
 
 use crate::archive::{Archive, LIBRARIES};
@@ -33,12 +33,12 @@ pub fn main() -> u8 {
     let exit = match Options::try_parse() {
         Ok(options) => match Lab::new(&options) {
             Ok(lab) => lab.run().unwrap_or_else(|error| complain(error, Exit::Error)),
-            Err(error) => complain(error, Exit::Usage),
+            Err(error) => {
+                let exit = Exit::of_error(&error);
+                complain(error, exit)
+            }
         },
-        Err(error) => {
-            let _ = error.print();
-            if error.use_stderr() { Exit::Usage } else { Exit::Pass }
-        }
+        Err(error) => pmucheck::answer(&error),
     };
     exit.number(env::args_os().any(|argument| argument == "--bisect"))
 }
@@ -67,6 +67,7 @@ impl<'a> Lab<'a> {
         );
         ensure!(pmu.is_intel() || !(options.selftests || options.bench), "Linux's selftests need an Intel --cpu");
         let mut plan = Plan::new(env::current_dir()?);
+        plan.inputs.extend(options.kernel.iter().chain(&options.image).cloned().chain([options.cpu.clone().into()]));
         options.with.iter().try_for_each(|name| plan.bring(name).map(drop))?;
         plan.add_commands(&options.arguments)?;
         let image = options.image.as_ref().map(|image| boot::image(image, options.memory << 20)).transpose()?;
@@ -75,6 +76,9 @@ impl<'a> Lab<'a> {
 
     fn run(mut self) -> Result<Exit> {
         let options = self.options;
+        // However the lab ends from here on, no earlier report stands where a new one is expected.
+        let earlier =
+            self.plan.tasks.iter().map(|task| Withdrawn::from(task.report())).collect::<Result<Vec<_>, _>>()?;
         let cache = Cache::open(options.cache.as_deref())?;
         let debian = Debian::new(&cache, options.mirror.as_deref());
         let bochs = Build { source: options.bochs_source.as_deref(), multiprocessor: options.cpus > 1 };
@@ -95,7 +99,10 @@ impl<'a> Lab<'a> {
             return session::follow_image(&machine, options).map(|()| Exit::Pass);
         }
         let kernel = match self.kernel.kernel(self.pmu.vendor, &cache, &debian) {
-            Err(error) if !matches!(self.kernel, Source::Debian(_)) => return Ok(complain(error, Exit::Usage)),
+            Err(error) if !matches!(self.kernel, Source::Debian(_)) => {
+                earlier.iter().try_for_each(Withdrawn::restore)?;
+                return Ok(complain(error, Exit::Usage));
+            }
             kernel => kernel?,
         };
         self.add_own_tasks(&cache, &debian)?;
@@ -109,6 +116,11 @@ impl<'a> Lab<'a> {
 
         let tasks = self.plan.tasks;
         let session = Session::follow(&machine, &tasks, options)?;
+        for (earlier, result) in earlier.iter().zip(&session.results) {
+            if result.code == Some(Exit::Usage.number(false)) && !result.wrote_destination {
+                earlier.restore()?;
+            }
+        }
         if options.sample {
             print_samples(&tasks, &session)?;
         }

@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use pmucheck::{output, precious};
 
 use crate::archive::Archive;
 use crate::job::{PMUCHECK, Step};
@@ -35,18 +36,32 @@ pub struct Task {
     pub quiet: bool,
 }
 
+impl Task {
+    /// The file on the host that is to get this task's verdict.
+    pub fn report(&self) -> Option<&Path> {
+        let command = self.step.arguments.first()?;
+        if self.program == Program::Pmucheck && (command == "run" || command == "report") {
+            self.destination.as_deref()
+        } else {
+            None
+        }
+    }
+}
+
 pub struct Plan {
     pub files: Archive,
     pub tasks: Vec<Task>,
     /// The working folder, here and inside.
     pub folder: PathBuf,
+    /// The files that the lab itself reads, which no task may replace.
+    pub inputs: Vec<PathBuf>,
 }
 
 impl Plan {
     pub fn new(folder: PathBuf) -> Self {
         let mut files = Archive::default();
         files.folder(&folder);
-        Self { files, tasks: Vec::new(), folder }
+        Self { files, tasks: Vec::new(), folder, inputs: Vec::new() }
     }
 
     /// Adds a program that is inside already.
@@ -79,6 +94,7 @@ impl Plan {
         let path = here.or_else(|| tool::find(name.to_str()?));
         let path = path.with_context(|| format!("there is no file, folder or program {}", name.display()))?;
         self.files.program(&path, &path)?;
+        self.inputs.push(path.clone());
         let link = Path::new(PROGRAMS).join(path.file_name().unwrap_or_default());
         if path.is_file() && link != Path::new(PMUCHECK) {
             self.files.link(link, &path);
@@ -88,17 +104,25 @@ impl Plan {
 
     fn add_command(&mut self, program: Program, path: &Path, given: &[OsString]) -> Result<()> {
         let words: Vec<_> = given.iter().map(|argument| argument.to_string_lossy()).collect();
-        let (mut arguments, mut output) = (Vec::new(), None);
+        let (mut arguments, mut output, mut others) = (Vec::new(), None, Vec::new());
+        let mut inputs: Vec<_> = self.inputs.iter().filter(|input| input.is_file()).cloned().collect();
         for (index, argument) in given.iter().enumerate() {
-            let (prefix, value) = split_value(argument);
+            let (prefix, value) = split_value(argument, program);
             let option =
                 if prefix.is_empty() { index.checked_sub(1).map_or("", |before| &words[before]) } else { prefix };
             let (path, mut inside) = (self.folder.join(value), value.to_owned());
             let is_special = STREAMS.iter().any(|stream| path.starts_with(stream));
             let is_the_labs = !is_special && ["/dev", "/proc", "/sys"].iter().any(|mount| path.starts_with(mount));
             let stand_in = || OsString::from(format!("/tmp/argument-{}-{index}", self.tasks.len()));
-            if matches!(option, "--output" | "--output=" | "-o") {
-                pmucheck::output::check(Some(&path), &[])?;
+            // After `--` come a VMM's own options.
+            let is_output = matches!(option, "--output" | "--output=" | "-o" | "-o=")
+                && value != "-"
+                && !given[..index].iter().any(|word| word == "--");
+            if !is_output {
+                others.push(value.to_owned());
+            }
+            if is_output {
+                output::check(Some(&path), &[])?;
                 if is_special || is_the_labs || path.exists() && !path.is_file() {
                     inside = stand_in();
                 } else if path.exists() {
@@ -113,19 +137,35 @@ impl Plan {
                 self.files.copy(&path, Path::new(&inside))?;
             } else if !is_the_labs && (path.is_file() || path.is_dir() && names_a_folder(option, value)) {
                 self.files.copy(&path, &path)?;
+                // A folder is only read as a whole if it holds events.
+                if path.is_file() || option.starts_with("--events") {
+                    inputs.push(path);
+                }
             }
             arguments.push([OsStr::new(prefix), &inside].join(OsStr::new("")));
         }
         let task = self.add(program, path, &words.iter().map(|word| &**word).collect::<Vec<_>>());
         task.step.arguments = arguments;
         (task.step.output, task.destination) = output.unzip();
-        Ok(())
+        // Inside, a link has become a copy, and what the lab itself reads is missing.
+        inputs.extend(precious::named_by(&others));
+        match task.report() {
+            Some(report) => output::check_replaceable(Some(report), &inputs),
+            None => output::check(task.destination.as_deref(), &inputs),
+        }
     }
 }
 
-/// Splits `--option=value` after its equals sign. Any other argument is all value.
-fn split_value(argument: &OsStr) -> (&str, &OsStr) {
+/// Splits `--option=value` after its equals sign, and pmucheck's `-oFILE` before the file. Any other argument is all value.
+fn split_value(argument: &OsStr, program: Program) -> (&str, &OsStr) {
     let bytes = argument.as_bytes();
+    for prefix in ["-o=", "-o"] {
+        if program == Program::Pmucheck
+            && let Some(file @ [_, ..]) = bytes.strip_prefix(prefix.as_bytes())
+        {
+            return (prefix, OsStr::from_bytes(file));
+        }
+    }
     let sign = if bytes.starts_with(b"--") { bytes.iter().position(|&byte| byte == b'=') } else { None };
     let end = sign.map_or(0, |sign| sign + 1);
     str::from_utf8(&bytes[..end]).map_or(("", argument), |prefix| (prefix, OsStr::from_bytes(&bytes[end..])))
@@ -172,6 +212,19 @@ mod tests {
     #[test]
     fn an_output_that_cannot_be_made_is_refused_before_the_boot() {
         let error = plan(Path::new("/"), "run --output=no/such/report.json").err().unwrap();
-        assert_eq!(error.to_string(), "cannot write /no/such/report.json");
+        assert!(error.to_string().starts_with("cannot write /no/such/report.json"), "{error}");
+    }
+
+    #[test]
+    fn an_output_replaces_no_input_and_no_baseline() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir(folder.path().join("events")).unwrap();
+        fs::write(folder.path().join("base.toml"), "[[section]]").unwrap();
+        fs::write(folder.path().join("run.json"), "{}").unwrap();
+        std::os::unix::fs::symlink("run.json", folder.path().join("link")).unwrap();
+        for command in ["report run.json -o link", "run -obase.toml", "run --events events -o=events/a.json"] {
+            assert!(plan(folder.path(), command).is_err(), "{command}");
+        }
+        plan(folder.path(), "run -o run.json --then baseline run.json -o base.toml").unwrap();
     }
 }

@@ -1,10 +1,11 @@
 //! Follows a running machine to its end.
 
 use std::io::{self, Write};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use pmucheck::output;
+use pmucheck::{output, signals};
 
 use crate::channel::Stream;
 use crate::job::Event;
@@ -25,6 +26,7 @@ pub struct TaskResult {
     pub activity: Activity,
     /// Its output file, unless that had a destination.
     pub output: Vec<u8>,
+    pub wrote_destination: bool,
 }
 
 #[derive(Default)]
@@ -40,7 +42,7 @@ impl Session {
     pub fn follow(machine: &Machine, tasks: &[Task], options: &Options) -> Result<Self> {
         let mut session = Self::default();
         let ending = session.listen(machine, tasks, options);
-        if ending.is_err() && !session.console.is_empty() {
+        if ending.is_err() && !signals::interrupted().load(Ordering::Relaxed) && !session.console.is_empty() {
             output::note(format_args!("lab: the console ends with:\n{}", tool::tail(&session.console, CONSOLE_TAIL)));
         }
         ending.map(|()| session)
@@ -59,18 +61,23 @@ impl Session {
                 Message::Received(Stream::Stdout | Stream::Stderr, bytes) if running.is_some_and(|task| task.quiet) => {
                     buffered.extend(bytes);
                 }
-                Message::Received(Stream::Stdout, bytes) => output::write(None, bytes)?,
+                Message::Received(Stream::Stdout, bytes) => output::write_raw(None, bytes)?,
                 Message::Received(Stream::Stderr, bytes) => to_stderr(&bytes),
                 Message::Received(Stream::Symbols, bytes) => self.kernel_symbols = String::from_utf8(bytes)?,
                 Message::Received(Stream::Output, bytes) => {
                     let (task, result) =
                         tasks.iter().zip(&mut self.results).next_back().context("an output of no task")?;
                     match &task.destination {
-                        Some(path) => output::write(Some(path), bytes)?,
+                        Some(path) => {
+                            output::write_raw(Some(path), bytes)?;
+                            result.wrote_destination = true;
+                        }
                         None => result.output = bytes,
                     }
                 }
                 Message::Received(Stream::Events, bytes) => match serde_json::from_slice(&bytes)? {
+                    // Until there is something to save, a signal ends the lab at once.
+                    Event::StepStarts if self.results.is_empty() => drop(signals::catch()?),
                     Event::StepStarts => {}
                     Event::StepEnds { code, seconds } => {
                         let task = running.context("the end of no task")?;
@@ -84,7 +91,7 @@ impl Session {
                                 activity.exits, task.title
                             ));
                         }
-                        self.results.push(TaskResult { code, seconds, activity, output: Vec::new() });
+                        self.results.push(TaskResult { code, seconds, activity, ..TaskResult::default() });
                     }
                 },
                 Message::Received(Stream::End, reason) if reason.is_empty() => return Ok(()),
@@ -102,7 +109,7 @@ impl Session {
 pub fn follow_image(machine: &Machine, options: &Options) -> Result<()> {
     loop {
         match machine.next(Duration::from_secs(options.time_limit))? {
-            Message::Console(line) => output::write(None, line)?,
+            Message::Console(line) => output::write_raw(None, line)?,
             Message::Reset | Message::Halted(_) => return Ok(()),
             Message::Received(..) | Message::Activity(_) => {}
         }
@@ -111,5 +118,5 @@ pub fn follow_image(machine: &Machine, options: &Options) -> Result<()> {
 
 /// There is nowhere else to complain if this fails.
 fn to_stderr(bytes: &[u8]) {
-    let _ = io::stderr().write_all(bytes);
+    let _ = signals::fatal_during(|| io::stderr().write_all(bytes));
 }

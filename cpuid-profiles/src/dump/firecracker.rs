@@ -45,7 +45,7 @@ struct Msr {
 const USE_A_DUMP: &str = "import `cpuid -r` from a guest that runs with it";
 
 fn template() -> Error {
-    Error(format!("this is a Firecracker template: only a patch on a host's CPUID, not a dump; {USE_A_DUMP}"))
+    Error::Invalid(format!("this is a Firecracker template: only a patch on a host's CPUID, not a dump; {USE_A_DUMP}"))
 }
 
 fn number<T: TryFrom<u64>>(text: &str) -> Result<T> {
@@ -59,7 +59,7 @@ fn number<T: TryFrom<u64>>(text: &str) -> Result<T> {
     number
         .ok()
         .and_then(|number| number.try_into().ok())
-        .ok_or_else(|| Error(format!("{text:?} is not a valid number")))
+        .ok_or_else(|| Error::Invalid(format!("{text:?} is not a valid number")))
 }
 
 /// The items of a fingerprint, or `None` if the text is not JSON of this kind.
@@ -73,7 +73,7 @@ pub(super) fn items(text: &str) -> Result<Option<Vec<Item>>> {
     let unquoted = text.lines().map(|line| line.trim_start_matches(['>', ' ', '\t']));
     let json = unquoted.skip_while(|line| !line.starts_with('{')).collect::<Vec<_>>().join("\n");
     let outer = Configuration::deserialize(&mut serde_json::Deserializer::from_str(&json))
-        .map_err(|error| Error(format!("this Firecracker file is cut off or damaged: {error}")))?;
+        .map_err(|error| Error::Invalid(format!("this Firecracker file is cut off or damaged: {error}")))?;
     let configuration = outer.guest_cpu_config.as_deref().unwrap_or(&outer);
 
     let mut leaves = Vec::new();

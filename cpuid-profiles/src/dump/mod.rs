@@ -159,7 +159,7 @@ impl Dump {
                 (None, _) => "this CPU is hybrid, and each kind of core has its own PMU".to_owned(),
             };
             let kinds: String = self.cores.iter().map(|core| format!("\n  {core}")).collect();
-            Error(format!("{problem}; choose one with `pmucheck profile import DUMP --core KIND`:{kinds}"))
+            Error::Invalid(format!("{problem}; choose one with `pmucheck profile import DUMP --core KIND`:{kinds}"))
         })
     }
 }

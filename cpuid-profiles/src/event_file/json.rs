@@ -72,5 +72,5 @@ pub fn entries(text: &str) -> Result<Vec<Entry<'_>>> {
         true => serde_json::from_str::<Perfmon>(text).map(|file| file.events),
         false => serde_json::from_str(text),
     };
-    entries.map_err(|error| Error(format!("not an event file in Intel's or Linux's JSON: {error}")))
+    entries.map_err(|error| Error::Invalid(format!("not an event file in Intel's or Linux's JSON: {error}")))
 }

@@ -71,12 +71,14 @@ impl EventFile {
                 Some(name) => (name.clone(), encoder.event(name, entry)),
                 // A formula, or Linux's count of each unit's counters.
                 None if entry.get("EventCode").is_none() => continue,
-                None => (format!("entry {}", index + 1), Err(Error("it has no EventName".to_owned()))),
+                None => (format!("entry {}", index + 1), Err(Error::Invalid("it has no EventName".to_owned()))),
             };
             match results.get_mut(&name.to_ascii_lowercase()) {
                 None => _ = results.insert(name.to_ascii_lowercase(), (name, result)),
                 Some((_, earlier)) if definition(earlier) == definition(&result) => {}
-                Some((_, earlier)) => *earlier = Err(Error("it is defined twice, in different ways".to_owned())),
+                Some((_, earlier)) => {
+                    *earlier = Err(Error::Invalid("it is defined twice, in different ways".to_owned()))
+                }
             }
         }
         if results.is_empty() {
@@ -86,7 +88,7 @@ impl EventFile {
         for (name, result) in results.into_values() {
             match result {
                 Ok(event) => file.events.push(event),
-                Err(Error(reason)) => file.refused.push(RefusedEvent { name, reason }),
+                Err(error) => file.refused.push(RefusedEvent { name, reason: error.to_string() }),
             }
         }
         Ok(file)
@@ -118,7 +120,7 @@ impl EventFile {
 pub(crate) fn unknown_event<'a>(name: &str, names: impl Iterator<Item = &'a str>) -> Error {
     let part = name.to_ascii_lowercase();
     let similar: Vec<_> = names.filter(|name| name.to_ascii_lowercase().contains(&part)).take(8).collect();
-    Error(match similar[..] {
+    Error::Invalid(match similar[..] {
         [] => format!("there is no event {name:?}"),
         _ => format!("there is no event {name:?}; similar names are {}", similar.join(", ")),
     })

@@ -182,7 +182,7 @@ fn assign_counters(codes: &[Code]) -> Result<Vec<Pmc>> {
     }
     let mut free = Pmc::PROGRAMMABLE.into_iter().filter(|pmc| !named.contains(pmc));
     let counters = codes.iter().map(|code| code.pmc().or_else(|| free.next())).collect::<Option<_>>();
-    counters.ok_or_else(|| Error("more than four events need a programmable counter".to_owned()))
+    counters.ok_or_else(|| Error::Invalid("more than four events need a programmable counter".to_owned()))
 }
 
 /// One event's part of MMCRA.

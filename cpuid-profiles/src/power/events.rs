@@ -50,7 +50,7 @@ impl Events {
         let mut seen = HashSet::new();
         events.retain(|event| seen.insert((spelling(&event.name), event.code)));
         match events.is_empty() {
-            true => Err(Error("it holds no events".to_owned()).in_file(path)),
+            true => Err(Error::Invalid("it holds no events".to_owned()).in_file(path)),
             false => Ok(Self(events)),
         }
     }

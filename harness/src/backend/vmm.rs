@@ -62,7 +62,7 @@ impl Vmm {
 #[derive(Clone, Copy)]
 pub struct Limits<'a> {
     pub time: Duration,
-    /// Set on Ctrl-C.
+    /// Set by a signal.
     pub interrupted: &'a AtomicBool,
     pub is_last_line: &'a (dyn Fn(&str) -> bool + Sync),
 }
@@ -128,7 +128,7 @@ pub fn as_file(image: &[u8]) -> Result<NamedTempFile> {
 /// The first line of `program --version`.
 pub fn version(program: &str) -> Result<String> {
     let limits =
-        Limits { time: Duration::from_secs(30), interrupted: &AtomicBool::new(false), is_last_line: &|_| true };
+        Limits { time: Duration::from_secs(30), interrupted: crate::signals::interrupted(), is_last_line: &|_| true };
     let session = run(Command::new(program).arg("--version"), Stdio::null(), limits)?;
     ensure!(session.stop == Stop::Finished, "{program} did not print its version");
     Ok(session.serial.trim().to_owned())
@@ -166,12 +166,13 @@ pub fn run(command: &mut Command, input: Stdio, limits: Limits) -> Result<Sessio
 fn watch(child: &mut Child, limits: Limits) -> Result<Session> {
     let mut stdout = child.stdout.take().context("it has no standard output")?;
     let (sender, chunks) = mpsc::sync_channel(1024);
-    std::thread::spawn(move || {
+    let read = move || {
         let mut buffer = [0; 16 << 10];
         while let Ok(length @ 1..) = stdout.read(&mut buffer)
             && sender.send(buffer[..length].to_vec()).is_ok()
         {}
-    });
+    };
+    std::thread::Builder::new().spawn(read).context("cannot start a thread")?;
 
     let started = Instant::now();
     let (mut serial, mut line_start) = (Vec::new(), 0);

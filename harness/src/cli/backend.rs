@@ -2,8 +2,6 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -13,11 +11,12 @@ use pmucheck_cases::x86::EventList;
 use pmucheck_guest::PmuMode;
 use pmucheck_model::{Fault, Options};
 use pmucheck_profiles::Profile;
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::backend::vmm::{self, IMAGE};
 use crate::backend::{command, kvm, model, power, qemu};
+use crate::gate::Broken;
 use crate::run::Backend;
+use crate::{precious, signals};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Kind {
@@ -88,17 +87,21 @@ impl BackendArgs {
         let (words, time_limit) = (&self.vmm_arguments, Duration::from_secs(self.time_limit.unwrap_or(120)));
         let mut backend = match kind {
             Kind::Kvm => kvm::open(profile.as_ref()).context(Broken)?,
-            Kind::Qemu if let Some(pmu) = power => power::open(pmu, words)?,
+            Kind::Qemu if let Some(pmu) = power => {
+                signals::catch()?;
+                power::open(pmu, words)?
+            }
             Kind::Qemu => {
                 let accelerator = vmm::qemu_accelerator(words)?;
-                qemu::open(words, accelerator, time_limit, profile.as_ref(), &*interruption()?).context(Broken)?
+                qemu::open(words, accelerator, time_limit, profile.as_ref(), &*signals::catch()?).context(Broken)?
             }
             Kind::Command => {
                 ensure!(
                     words.iter().skip(1).any(|word| word.to_str().is_some_and(|word| word.contains(IMAGE))),
                     "--backend command needs `-- PROGRAM ARGS`, with {IMAGE} among the arguments for the file to boot"
                 );
-                command::open(words, time_limit, profile.as_ref(), self.pmu_mode, &*interruption()?).context(Broken)?
+                command::open(words, time_limit, profile.as_ref(), self.pmu_mode, &*signals::catch()?)
+                    .context(Broken)?
             }
             Kind::Model => {
                 let find = |name| {
@@ -131,7 +134,8 @@ impl BackendArgs {
 
     /// The files that these options may name.
     pub fn inputs(&self) -> Vec<PathBuf> {
-        self.profile.iter().chain(&self.cpu).chain(&self.events).cloned().collect()
+        let own = self.profile.iter().chain(&self.cpu).chain(&self.events).cloned();
+        own.chain(precious::named_by(&self.vmm_arguments)).collect()
     }
 
     /// `--` and what follows it, which must come last on a command line.
@@ -167,18 +171,4 @@ pub fn pmu_mode_parser() -> impl TypedValueParser<Value = PmuMode> {
         PmuMode::ALL.into_iter().find(|mode| mode.name().eq_ignore_ascii_case(&name)).expect("clap checked the name")
     };
     PossibleValuesParser::new(PmuMode::ALL.map(PmuMode::name)).map(named)
-}
-
-/// Marks an error as the harness's or the host's, not the user's.
-#[derive(Debug, thiserror::Error)]
-#[error("the backend broke")]
-pub struct Broken;
-
-/// A flag that Ctrl-C and SIGTERM set from now on, in place of ending the process.
-pub fn interruption() -> Result<Arc<AtomicBool>> {
-    let interrupted = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, Arc::clone(&interrupted)).context(Broken)?;
-    }
-    Ok(interrupted)
 }

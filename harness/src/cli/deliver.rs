@@ -40,7 +40,7 @@ impl ReportArgs {
     /// Finds what is wrong with the options before any time is spent. `inputs` are files that must not be replaced.
     pub fn prepare(&self, inputs: &[PathBuf]) -> Result<Delivery> {
         let inputs: Vec<_> = inputs.iter().chain(&self.baseline).cloned().collect();
-        output::check(self.output.as_deref(), &inputs)?;
+        output::check_replaceable(self.output.as_deref(), &inputs)?;
         Ok(Delivery { baseline: self.baseline.as_deref().map(Baseline::load).transpose()?, args: self.clone() })
     }
 }
@@ -83,11 +83,12 @@ impl Delivery {
         } else {
             format.render(&verdicts)?
         };
-        let written = output::write(path, document);
+        let written =
+            if format == Format::Pretty { output::write_raw(path, document) } else { output::write(path, document) };
         if !to_stdout || written.is_err() {
             // If the report is lost, this is all that is left of the run.
             let detail = detail(if written.is_ok() { Detail::Brief } else { Detail::Verbose });
-            output::note(pretty::render(&verdicts, layout_on(&io::stderr(), detail)).trim_end());
+            output::note_styled(pretty::render(&verdicts, layout_on(&io::stderr(), detail)).trim_end());
         } else if matches!(format, Format::Json | Format::Junit | Format::Html) {
             let red = verdicts.iter().filter(|verdict| verdict.exit() != Exit::Pass);
             red.for_each(|verdict| output::note(words::conclusion(verdict).1));

@@ -31,6 +31,6 @@ fn only_run(path: &Path) -> Result<Report> {
 pub fn run(args: Args) -> Result<ExitCode> {
     let (old, new) = (only_run(&args.old)?, only_run(&args.new)?);
     let verdict = Verdict::against_run(&new, &old);
-    output::write(None, diff::render(&old, &verdict, layout_on(&std::io::stdout(), Detail::Summary)))?;
+    output::write_raw(None, diff::render(&old, &verdict, layout_on(&std::io::stdout(), Detail::Summary)))?;
     Ok(verdict.exit().code(false))
 }

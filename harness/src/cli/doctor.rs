@@ -4,9 +4,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 
-use super::backend::Broken;
 use crate::backend::{Diagnosis, kvm};
-use crate::gate::Exit;
+use crate::gate::{Broken, Exit};
 use crate::output;
 use crate::text::columns;
 

@@ -13,7 +13,7 @@ use super::backend::{BackendArgs, Kind, Opened};
 use super::filters;
 use crate::backend::model;
 use crate::output;
-use crate::plan::Choice;
+use crate::plan::{Choice, NoPayload};
 use crate::recognition::standing;
 
 #[derive(clap::Args)]
@@ -54,6 +54,7 @@ fn explain_case(args: &Args) -> Result<String> {
     let names_no_place = args.backend.words().is_empty();
     match backend.payload(&variant) {
         Ok(payload) => describe(&mut text, &payload, &place)?,
+        Err(panic @ NoPayload::Panicked(_)) => return Err(anyhow::Error::new(panic).context(variant.id())),
         Err(_) if names_no_place && let Some((payload, place)) = elsewhere.next() => {
             describe(&mut text, &payload, &place)?
         }

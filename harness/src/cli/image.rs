@@ -50,9 +50,9 @@ fn baud(text: &str) -> Result<u32, &'static str> {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    output::check(Some(&args.output), args.profile.as_slice())?;
+    output::check_replaceable(Some(&args.output), args.profile.as_slice())?;
     let serial = Serial { port: args.serial, baud: args.baud };
-    let Some(path) = &args.profile else { return Ok(output::write(Some(&args.output), image::of_cpuid(serial))?) };
+    let Some(path) = &args.profile else { return Ok(output::write_raw(Some(&args.output), image::of_cpuid(serial))?) };
     ensure!(
         !path.as_os_str().eq_ignore_ascii_case("host"),
         "an image cannot know its host: leave --profile out, boot it, and give its log to `pmucheck profile import`"
@@ -62,7 +62,7 @@ pub fn run(args: Args) -> Result<()> {
     let (is_amd, filters) = (!pmu.is_intel(), filters::narrowed(args.filters.clone(), Some(&profile))?);
     let options = ImageOptions::new(profile, filters, args.pmu_mode, args.rerun()?);
     filters::check(&options.contents()?.plan(Environment { is_amd, ..Environment::default() }), &options.choice())?;
-    Ok(output::write(Some(&args.output), options.image(serial)?)?)
+    Ok(output::write_raw(Some(&args.output), options.image(serial)?)?)
 }
 
 impl Args {

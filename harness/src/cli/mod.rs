@@ -68,18 +68,28 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     let bisect = args.iter().any(|arg| arg == "--bisect");
     let cli = match Cli::try_parse_from(args) {
         Ok(cli) => cli,
-        Err(error) => {
-            let _ = error.print();
-            return if error.use_stderr() { Exit::Usage.code(bisect) } else { ExitCode::SUCCESS };
-        }
+        Err(error) => return answer(&error).code(bisect),
     };
     match catch_unwind(AssertUnwindSafe(|| cli.command.run())) {
         Ok(Ok(code)) => code,
         Ok(Err(error)) => {
             output::note(format_args!("pmucheck: {error:#}"));
-            (if error.is::<backend::Broken>() { Exit::Error } else { Exit::of_error(&error) }).code(bisect)
+            Exit::of_error(&error).code(bisect)
         }
         Err(_) => Exit::Error.code(bisect),
+    }
+}
+
+/// Prints the help or the complaint that clap has in place of parsed arguments.
+pub fn answer(error: &clap::Error) -> Exit {
+    if error.use_stderr() {
+        // It quotes the arguments.
+        output::note(error.render().to_string().trim_end());
+        return Exit::Usage;
+    }
+    match error.print() {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Exit::Error,
+        _ => Exit::Pass,
     }
 }
 

@@ -71,7 +71,11 @@ pub fn run(args: Args) -> Result<()> {
         Command::Import { dump, core, output: file } => {
             output::check(file.as_deref(), std::slice::from_ref(&dump))?;
             let profile = Profile::from_file(&dump, core.kind.as_deref())?;
-            output::write(file.as_deref(), profile.to_toml())?;
+            let text = profile.to_toml();
+            if !file.as_deref().is_some_and(|file| output::holds(file, &text)) {
+                output::check_replaceable(file.as_deref(), &[])?;
+            }
+            output::write(file.as_deref(), text)?;
             for contradiction in contradictions(&profile) {
                 output::note(format!("contradiction: {contradiction}"));
             }

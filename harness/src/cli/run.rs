@@ -7,13 +7,14 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 use pmucheck_cases::Tier;
 
-use super::backend::{BackendArgs, Broken, Kind, Opened, interruption};
-use super::deliver::ReportArgs;
+use super::backend::{BackendArgs, Kind, Opened};
+use super::deliver::{Delivery, ReportArgs};
 use super::filters;
-use crate::gate::Setup;
+use crate::gate::{Broken, Exit, Setup};
 use crate::plan::Choice;
 use crate::result::Shard;
 use crate::run::Request;
+use crate::{output, signals};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,8 +44,16 @@ fn shard(text: &str) -> Result<Shard, &'static str> {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let interrupted = interruption()?;
     let delivery = args.report.prepare(&args.backend.inputs())?;
+    let earlier = output::Withdrawn::from(args.report.output.as_deref())?;
+    let ending = run_and_deliver(args, &delivery);
+    if ending.as_ref().is_err_and(|error| Exit::of_error(error) == Exit::Usage) {
+        earlier.restore()?;
+    }
+    ending
+}
+
+fn run_and_deliver(args: Args, delivery: &Delivery) -> Result<ExitCode> {
     let Opened { backend, profile_name, profile } = args.backend.open(Kind::Kvm)?;
     let filters = filters::narrowed(args.backend.filters_or_default(args.filters), profile.as_ref())?;
     let choice = Choice { filters, tier: args.tier, shard: args.shard };
@@ -54,6 +63,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     // Draws only on a terminal.
     let style = ProgressStyle::with_template("{bar:40} {pos}/{len} {elapsed}").expect("the template is valid");
     let progress = ProgressBar::no_length().with_style(style);
+    let interrupted = signals::catch()?;
     let request = Request { choice, jobs: args.jobs.map(usize::from), interrupted, progress };
     let report = backend.run(&profile_name, &request);
     request.progress.finish_and_clear();

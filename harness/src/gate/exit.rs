@@ -2,7 +2,10 @@
 
 use std::process::ExitCode;
 
-use crate::output::WriteError;
+/// Marks an error as the harness's or the host's, not the user's.
+#[derive(Debug, thiserror::Error)]
+#[error("the backend broke")]
+pub struct Broken;
 
 /// How a command ends. Of several, the greatest wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,9 +23,19 @@ pub enum Exit {
 }
 
 impl Exit {
-    /// Lost output is the surroundings' fault. Any other error is one of usage or input.
+    /// An error that a backend or the operating system caused is never the user's, whatever context it has gained.
+    /// Code that knows a failed system call to be the user's mistake, as with a path that does not exist, says so in
+    /// an error of its own.
     pub fn of_error(error: &anyhow::Error) -> Self {
-        if error.is::<WriteError>() { Self::Error } else { Self::Usage }
+        let is_systems = |cause: &(dyn std::error::Error + 'static)| {
+            cause.is::<std::io::Error>()
+                || cause.is::<rustix::io::Errno>()
+                || cause.is::<std::fmt::Error>()
+                || cause.is::<crate::output::WriteError>()
+                || matches!(cause.downcast_ref(), Some(pmucheck_profiles::Error::Unreadable(_)))
+                || matches!(cause.downcast_ref(), Some(crate::plan::NoPayload::Panicked(_)))
+        };
+        if error.is::<Broken>() || error.chain().any(is_systems) { Self::Error } else { Self::Usage }
     }
 
     /// `git bisect run` takes 4, 64 and 70 for "bad", so with `bisect` they become its "cannot tell".

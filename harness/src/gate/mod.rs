@@ -12,7 +12,7 @@ mod verdict;
 
 pub use baseline::{Baseline, Section};
 pub use change::Change;
-pub use exit::Exit;
+pub use exit::{Broken, Exit};
 pub use merge::merge;
 pub use setup::Setup;
 pub use verdict::{Reference, Verdict};

@@ -1,7 +1,6 @@
 //! `report`, `diff` and `baseline` as a user runs them, and what becomes of files.
 
 use std::fs;
-use std::io::Write;
 use std::process::Stdio;
 
 use pmucheck::load::parse;
@@ -245,20 +244,24 @@ fn a_closed_pipe_changes_no_verdict() {
     }
 }
 
+#[cfg(target_os = "linux")]
 #[rstest]
 fn a_signal_leaves_a_partial_report_that_passes_no_gate(#[values("INT", "TERM")] signal: &str) {
     let folder = Folder::of_runs();
     let run = "pmucheck run rdpmc.reads_each_counter --backend model --tier quick --output run.json";
-    folder.expect(&format!("{run} && pmucheck baseline run.json --output base.toml"), 0);
-    let mut command = folder.command(&format!("exec {run} --baseline -"));
-    let mut child = command.stdin(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-    // This is more than a pipe holds, so once it is written the run has begun, and it waits for the rest.
-    let mut baseline = child.stdin.take().unwrap();
-    write!(baseline, "{}\n{}", "#".repeat(2 << 20), folder.read("base.toml")).unwrap();
+    folder.expect(run, 0);
+    // Every case, which takes far longer than the signal does to arrive.
+    let mut child =
+        folder.command("exec pmucheck run --backend model -o run.json").stderr(Stdio::null()).spawn().unwrap();
+    let status = || fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
+    // Jobs start once signals are caught.
+    while status().contains("Threads:\t1\n") {
+        assert!(!status().contains("zombie"));
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
     folder.expect(&format!("kill -{signal} {}", child.id()), 0);
-    drop(baseline);
     assert_eq!(child.wait().unwrap().code(), Some(70));
     assert!(parse(&folder.read("run.json")).unwrap()[0].interrupted);
-    folder.expect("pmucheck report run.json --baseline base.toml", 70);
+    folder.expect("pmucheck report run.json", 70);
     assert_has(&folder.expect("pmucheck baseline run.json", 64).err, &["interrupted"]);
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicBool;
 use pmucheck::backend::model;
 use pmucheck::judge;
 use pmucheck::plan::Choice;
-use pmucheck::result::{CaseResult, Status};
+use pmucheck::result::CaseResult;
 use pmucheck::run::{Backend, Runner, run_one};
 use pmucheck_cases::{Case, Payload, PayloadKey, Target, Tier, Variant};
 use pmucheck_guest::x86::Capacity;
@@ -21,7 +21,7 @@ pub struct Suite {
     cpu: Pmu,
     variants: HashMap<String, Rc<[Variant]>>,
     /// Noise changes how many counters are free, and so the payloads.
-    payloads: HashMap<(PayloadKey, Capacity), Result<Payload, String>>,
+    payloads: HashMap<(PayloadKey, Capacity), Result<Payload, pmucheck::plan::NoPayload>>,
 }
 
 impl Suite {
@@ -44,7 +44,7 @@ impl Suite {
         let key = (variant.payload_key(&model.plan.target), target.platform.at_once);
         match self.payloads.entry(key).or_insert_with(|| model.plan.payload(variant)) {
             Ok(payload) => run_one(runner.as_mut(), &model.plan, variant, payload).unwrap(),
-            Err(reason) => judge::without_run(variant, Status::Skip, &*reason),
+            Err(why) => judge::without_run(variant, why.status(), why.to_string()),
         }
     }
 }

@@ -192,7 +192,8 @@ fn denied_counter_does_not_overflow(pmu: &Pmu, g: &mut Guest) {
     let countings = [Counting::first(pmu, Event::Branches)].into_iter().chain(Counting::fixed(pmu));
     Meter::each(pmu, g, countings.map(Counting::interrupting), |g, meter, Counting { counter, .. }| {
         overflow_once(g, meter);
-        g.rdpmc(counter).expect_within(pmu.maximum(counter) - 0xff..=pmu.maximum(counter), basis::EVENT_FILTER);
+        g.rdpmc(counter)
+            .expect_within(pmu.maximum(counter).saturating_sub(0xff)..=pmu.maximum(counter), basis::EVENT_FILTER);
         g.interrupts(Delivery::Vector).expect_eq(0, basis::EVENT_FILTER);
         if pmu.has_global_registers() {
             take_status(pmu, g).expect_eq(0, basis::EVENT_FILTER);

@@ -25,7 +25,7 @@ fn aliases_hold_one_value(pmu: &Pmu, g: &mut Guest) {
             }
         }
         for counter in pmu.counters() {
-            let (alias, value) = (counter_alias(counter), 1 << (pmu.width(counter) - 2) | 1u64 << 31);
+            let (alias, value) = (counter_alias(counter), 1 << pmu.width(counter).saturating_sub(2) | 1u64 << 31);
             g.context(format_args!("after WRMSR {alias} = {value:#x}"));
             g.wrmsr(alias, value);
             g.try_wrmsr(alias, 1u64 << 63).expect_gp(basis::RESERVED_BITS);

@@ -66,7 +66,11 @@ fn full_width_write_too_wide(pmu: &Pmu, g: &mut Guest) {
 #[case(needs = [needs::FIXED])]
 fn fixed_write_too_wide(pmu: &Pmu, g: &mut Guest) {
     for counter in pmu.fixed_counters() {
-        for bit in [g.platform().offer.width(counter), 63] {
+        let width = g.platform().offer.width(counter);
+        if width == 64 {
+            return g.skip("needs a fixed counter of fewer than 64 bits");
+        }
+        for bit in [width, 63] {
             let fault = g.try_wrmsr(pmu.counter_msr(counter), 1u64 << bit);
             fault.expect_gp(basis::RESERVED_BITS).bug(&bugs::FIXED_WRITE_TOO_WIDE, Exception::NONE);
             g.rdmsr(pmu.counter_msr(counter)).masked(!pmu.maximum(counter)).expect_eq(0, basis::COUNTER_WRITES);
@@ -96,7 +100,8 @@ fn crafted_width_is_honoured(pmu: &Pmu, g: &mut Guest) {
 fn count_carries_across_bits(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, Counting::everywhere(pmu, Event::Instructions), |g, meter, Counting { counter, .. }| {
         let register = pmu.counter_msr(counter);
-        let bits = if msr::PMC.index_of(register).is_some() { vec![31] } else { vec![31, 32, pmu.width(counter) - 1] };
+        let bits =
+            if msr::PMC.index_of(register).is_some() { vec![31] } else { vec![31, 32, pmu.width(counter).max(32) - 1] };
         for start in bits.into_iter().map(|bit| (1 << bit) - 10) {
             g.wrmsr(register, start);
             let tally = meter.run(g, |g| workload::spin_maybe_emulated(g, 5))[0];

@@ -42,7 +42,8 @@ struct Program {
 impl Program {
     fn read(path: &Path, memory: u64) -> Result<Self> {
         let read = || {
-            let (file, cache) = (File::open(path)?, ReadCache::new(File::open(path)?));
+            let (file, cache) =
+                (File::open(path).map_err(pmucheck_profiles::Error::from)?, ReadCache::new(File::open(path)?));
             match FileKind::parse(&cache) {
                 Ok(FileKind::Elf32) => Self::parse::<elf::FileHeader32<Endianness>>(&file, &cache, memory),
                 _ => Self::parse::<elf::FileHeader64<Endianness>>(&file, &cache, memory),

@@ -1,16 +1,23 @@
 //! Carries out the [`Job`].
 
+use std::arch::x86_64::__cpuid;
 use std::io::Read;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Signal, kill_process};
 
 use super::perf;
 use crate::channel::{self, Stream, send};
-use crate::job::{Event, JOB_FILE, Job, Step};
+use crate::job::{Event, JOB_FILE, Job, STOP_LEAF, Step};
+
+/// How often a running step is disturbed to ask the host for a signal.
+const POLL: Duration = Duration::from_millis(100);
 
 pub fn main() -> ! {
     channel::end(run())
@@ -24,6 +31,7 @@ fn run() -> Result<()> {
     let _pinned = perf::pin(job.pinned_counters)?;
     for step in &job.steps {
         execute(step, &job).with_context(|| format!("cannot run {}", step.program.display()))?;
+        ensure!(!is_asked_to_stop(), "interrupted");
     }
     if job.symbols {
         send(Stream::Symbols, &fs::read("/proc/kallsyms").context("the kernel has no /proc/kallsyms")?);
@@ -32,8 +40,10 @@ fn run() -> Result<()> {
 }
 
 fn execute(step: &Step, job: &Job) -> Result<()> {
-    let read_output = || fs::read(Path::new(&job.folder).join(step.output.as_ref()?)).ok();
-    let old_output = read_output();
+    let output = step.output.as_ref().map(|name| Path::new(&job.folder).join(name));
+    // Not by content: runs repeat exactly, so a new report may equal the old one.
+    let stamp = || fs::metadata(output.as_ref()?).map(|file| (file.ino(), file.len(), file.modified().ok())).ok();
+    let old_stamp = stamp();
     report(&Event::StepStarts);
     let start = Instant::now();
     let mut child = Command::new(&step.program)
@@ -46,19 +56,35 @@ fn execute(step: &Step, job: &Job) -> Result<()> {
         .spawn()?;
     let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).context("no pipes")?;
     thread::scope(|scope| {
+        let (open, closed) = mpsc::channel::<()>();
         scope.spawn(|| relay(stderr, Stream::Stderr));
-        relay(stdout, Stream::Stdout);
-    });
+        scope.spawn(|| {
+            relay(stdout, Stream::Stdout);
+            drop(open);
+        });
+        while closed.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
+            if is_asked_to_stop() {
+                return kill_process(Pid::from_child(&child), Signal::TERM);
+            }
+        }
+        Ok(())
+    })?;
     let status = child.wait()?;
     let seconds = start.elapsed().as_secs_f64();
     if status.code().is_none() {
         send(Stream::Stderr, format!("lab: {} was ended by {status}\n", step.program.display()).as_bytes());
     }
     report(&Event::StepEnds { code: status.code().map(|code| code as u8), seconds });
-    if let Some(output) = read_output().filter(|output| Some(output) != old_output.as_ref()) {
+    if stamp() != old_stamp
+        && let Some(Ok(output)) = output.map(fs::read)
+    {
         send(Stream::Output, &output);
     }
     Ok(())
+}
+
+fn is_asked_to_stop() -> bool {
+    __cpuid(STOP_LEAF).eax == 1
 }
 
 fn relay(mut pipe: impl Read, stream: Stream) {

@@ -1,10 +1,11 @@
 //! The parts of the machine that Bochs does not have.
 
+use std::sync::atomic::Ordering;
 use std::sync::mpsc;
 use std::{mem, thread};
 
 use anyhow::Result;
-use pmucheck::output;
+use pmucheck::{output, signals};
 
 use super::cpu::Cpu;
 use super::identity::Identity;
@@ -13,6 +14,7 @@ use super::serial::{Serial, Written};
 use super::snapshot::{Journal, MsrAccess, Snapshots};
 use crate::bochs::{Access, Assist, Effect, Hardware, Paused, Request, State};
 use crate::channel::{self, Receiver, Stream};
+use crate::job::STOP_LEAF;
 
 /// Instructions between samples. A prime keeps out of step with loops.
 const SAMPLE_PERIOD: u64 = 4999;
@@ -135,6 +137,10 @@ impl Hardware for Board {
                 let _ = self.sender.send(Err(error));
             }
             *registers = channel::serve(&self.job, subleaf);
+            return;
+        }
+        if leaf == STOP_LEAF {
+            *registers = [signals::interrupted().load(Ordering::Relaxed).into(), 0, 0, 0];
             return;
         }
         *registers = self.identity.cpuid(leaf, subleaf, *registers);

@@ -7,10 +7,12 @@ mod message;
 mod serial;
 mod snapshot;
 
+use std::cell::OnceCell;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
@@ -20,6 +22,7 @@ use board::Board;
 use cpu::Cpu;
 use identity::Identity;
 pub use message::{Activity, Message, Place};
+use pmucheck::signals;
 use pmucheck_profiles::Pmu;
 use rustix::time::{ClockId, clock_gettime};
 use snapshot::Snapshots;
@@ -29,6 +32,9 @@ use crate::boot::Boot;
 use crate::cache::Cache;
 use crate::options::Options;
 use crate::tool;
+
+/// The processor time that the machine has, after a signal, to hand over what it has found.
+const GRACE: Duration = Duration::from_secs(20);
 
 pub struct Specification<'a> {
     pub options: &'a Options,
@@ -40,6 +46,8 @@ pub struct Specification<'a> {
 
 pub struct Machine {
     messages: mpsc::Receiver<Result<Message>>,
+    /// The processor time at which a signal was noticed.
+    interrupted_at: OnceCell<Duration>,
 }
 
 impl Machine {
@@ -84,13 +92,18 @@ impl Machine {
         };
         // Bochs chains its instruction handlers by calls.
         thread::Builder::new().stack_size(64 << 20).spawn(move || sender.send(run()))?;
-        Ok(Self { messages })
+        Ok(Self { messages, interrupted_at: OnceCell::new() })
     }
 
     /// The next message. `limit` is for the whole run, in processor time so that a busy host does not use it up.
     pub fn next(&self, limit: Duration) -> Result<Message> {
         loop {
-            if Duration::try_from(clock_gettime(ClockId::ProcessCPUTime))? > limit {
+            let now = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime))?;
+            if signals::interrupted().load(Ordering::Relaxed) && now - *self.interrupted_at.get_or_init(|| now) > GRACE
+            {
+                bail!("interrupted, and the machine did not stop within {} s", GRACE.as_secs());
+            }
+            if now > limit {
                 bail!("the machine hangs, or needs more than a --time-limit of {} s", limit.as_secs());
             }
             match self.messages.recv_timeout(Duration::from_millis(200)) {

@@ -10,7 +10,7 @@ use pmucheck_profiles::{Pmu, Vendor};
 
 use super::{Environment, VERSION};
 use crate::kernel::Kernel;
-use crate::plan::{Choice, Plan};
+use crate::plan::{Choice, NoPayload, Plan};
 
 /// The names of the payloads that are no cases.
 pub(super) mod name {
@@ -173,6 +173,7 @@ impl Contents {
                     image.when(&[(passed, true)], |image| image.line(&result));
                     image.when(&[(passed, false)], |image| image.line(&format!("not {result}")));
                 }
+                Err(NoPayload::Panicked(_)) => image.line(&format!("not {result} # ERROR it has no payload")),
                 Err(reason) if skips => image.line(&format!("{result} # SKIP {reason}")),
                 _ => {}
             }

@@ -122,7 +122,7 @@ impl Monitor {
         qemu.args(["-chardev", &device, "-mon", "chardev=pmucheck,mode=control"]);
         let has_ended = AtomicBool::new(false);
         thread::scope(|scope| {
-            scope.spawn(|| {
+            let steer = || {
                 while !has_ended.load(Ordering::Relaxed) {
                     match self.migration_end() {
                         Some(MigrationEnd::Completed) if is_ready() => return self.execute(then, json!({})),
@@ -132,7 +132,8 @@ impl Monitor {
                         _ => thread::sleep(POLL),
                     }
                 }
-            });
+            };
+            thread::Builder::new().spawn_scoped(scope, steer)?;
             let session = vmm::run(qemu, input, limits);
             has_ended.store(true, Ordering::Relaxed);
             session
