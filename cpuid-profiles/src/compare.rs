@@ -27,7 +27,7 @@ impl Pmu {
         match (self.version, self.is_intel()) {
             (0, _) => "no PMU".to_owned(),
             (version, true) => {
-                let events = self.events().0.count_ones();
+                let events = self.events().set.0.count_ones();
                 format!("version {version}, {general} general and {fixed} fixed counters, {events} events")
             }
             (1, false) => format!("{general} core counters"),
@@ -44,6 +44,8 @@ impl Pmu {
     /// The fields of this PMU next to those of `offered`.
     pub fn compare(&self, offered: &Pmu) -> Vec<Comparison> {
         let shown = |value: Option<String>| value.unwrap_or("-".to_owned());
+        // So that both call an event by the same name.
+        let offered = Pmu { defined_events: self.defined_events, ..offered.clone() };
         let pairs = self.values(self.vendor).zip(offered.values(self.vendor));
         pairs
             .filter(|((_, asked), (_, offered))| asked.is_some() || offered.is_some())

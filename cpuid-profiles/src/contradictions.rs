@@ -44,7 +44,7 @@ impl Pmu {
             (!self.exists() && self.extended.is_some(), "version 0 means no PMU, yet there is leaf 0x23"),
             (basic.general_bits() & !self.general_bits() != 0, "leaf 0x23 lacks general counters that leaf 0xA has"),
             (basic.fixed_bits() & !self.fixed_bits() != 0, "leaf 0x23 lacks fixed counters that leaf 0xA has"),
-            (basic.events().0 & !self.events().0 != 0, "leaf 0x23 lacks events that leaf 0xA has"),
+            (basic.events().set.0 & !self.events().set.0 != 0, "leaf 0x23 lacks events that leaf 0xA has"),
             (
                 has_pebs && capabilities.pebs_format() != 0xf && !self.debug_store,
                 "there is a PEBS format, but no debug store",

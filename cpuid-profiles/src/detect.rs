@@ -127,7 +127,7 @@ impl<F: Fn(u32, u32) -> Registers> InRange<F> {
             slots_per_cycle: first[ECX] as u8,
             general_mask: counters[EAX],
             fixed_mask: counters[EBX],
-            events: subleaf(cpuid::EXTENDED_EVENTS).map_or(basic.events(), |leaf| EventSet(leaf[EAX])),
+            events: subleaf(cpuid::EXTENDED_EVENTS).map_or(basic.events().set, |leaf| EventSet(leaf[EAX])),
         })
     }
 

@@ -34,9 +34,9 @@ impl Errata {
 
     /// Whether a VM exit may add to the count of `event`, which is otherwise exact.
     pub fn exits_add_to(self, event: Event) -> bool {
-        match event {
-            Event::Instructions => self.exits_add_instructions,
-            Event::Branches => self.exits_add_branches,
+        match event.counts_exactly() {
+            Some(Event::Instructions) => self.exits_add_instructions,
+            Some(Event::Branches) => self.exits_add_branches,
             _ => false,
         }
     }

@@ -7,7 +7,8 @@ impl Pmu {
     /// What is left of this PMU where only `offer` can be had. The CPU's identity is the offer's.
     pub fn within(&self, offer: &Pmu) -> Pmu {
         let version = self.version.min(offer.version);
-        let identity = Pmu { vendor: offer.vendor, signature: offer.signature, ..Pmu::default() };
+        let defined_events = if self.defined_events.is_empty() { offer.defined_events } else { self.defined_events };
+        let identity = Pmu { vendor: offer.vendor, signature: offer.signature, defined_events, ..Pmu::default() };
         if version == 0 {
             return identity;
         }

@@ -1,7 +1,7 @@
 //! A typed description of an x86 core PMU, and what follows from it.
 
 use crate::registers::PerfCapabilities;
-use crate::{Counter, Encoding, Event, EventSet, Msr, Signature, Vendor, low_bits, msr, set_bits};
+use crate::{AvailableEvents, Counter, Encoding, Event, EventSet, Msr, Signature, Vendor, low_bits, msr, set_bits};
 
 /// The general or the fixed counters.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -77,6 +77,8 @@ pub struct Pmu {
     pub tsx: bool,
     pub lbr: Option<Lbr>,
     pub amd: AmdFeatures,
+    /// The events that a profile defines, by rising bit. CPUID says whether they are there, but not what they are.
+    pub defined_events: &'static [Event],
 }
 
 impl Pmu {
@@ -152,8 +154,8 @@ impl Pmu {
     }
 
     /// The architectural events that are available on the general counters.
-    pub fn events(&self) -> EventSet {
-        match (self.vendor, self.extended) {
+    pub fn events(&self) -> AvailableEvents {
+        let set = match (self.vendor, self.extended) {
             _ if !self.exists() => EventSet(0),
             (Vendor::Amd, _) => Event::all()
                 .filter(|&event| event != Event::ReferenceCycles || self.signature.is_zen4_or_later())
@@ -161,7 +163,30 @@ impl Pmu {
                 .collect(),
             (Vendor::Intel, Some(leaf)) => leaf.events,
             (Vendor::Intel, None) => EventSet(low_bits(self.event_length.into()) as u32 & !self.unavailable_events.0),
-        }
+        };
+        AvailableEvents { set, defined: self.defined_events }
+    }
+
+    /// The built-in events and the defined ones, whether or not they are available.
+    pub fn known_events(&self) -> impl Iterator<Item = Event> + Clone + use<> {
+        Event::all().chain(self.defined_events.iter().copied())
+    }
+
+    pub fn event_named(&self, name: &str) -> Option<Event> {
+        self.known_events().find(|event| event.name().eq_ignore_ascii_case(name))
+    }
+
+    pub fn event_with_encoding(&self, encoding: Encoding) -> Option<Event> {
+        self.known_events().find(|&event| self.encoding(event) == Some(encoding))
+    }
+
+    pub fn event_of_fixed_counter(&self, index: u8) -> Option<Event> {
+        self.known_events().find(|event| event.fixed_counter() == Some(Counter::Fixed(index)))
+    }
+
+    /// Whether a general or a fixed counter can count `event`.
+    pub fn can_count(&self, event: Event) -> bool {
+        self.events().contains(event) || event.fixed_counter().is_some_and(|fixed| self.has(fixed))
     }
 
     pub fn encoding(&self, event: Event) -> Option<Encoding> {

@@ -88,7 +88,8 @@ register! {
         fixed4: u8 = 4,
         fixed5: u8 = 4,
         fixed6: u8 = 4,
-        __: u64 = 36,
+        fixed7: u8 = 4,
+        __: u32 = 32,
     }
 }
 

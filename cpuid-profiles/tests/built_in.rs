@@ -40,7 +40,8 @@ fn leaves(#[case] name: &str, #[case] leaf: u32, #[case] subleaf: u32, #[case] r
 #[test]
 fn all_events_has_every_event_and_no_erratum() {
     let pmu = pmu("all-events");
-    assert_eq!(pmu.events(), Event::all().collect());
+    assert_eq!(pmu.events().set, Event::all().collect());
+    assert!(Event::all().map(Event::bit).eq(0..Event::COUNT));
     assert_eq!(Errata::of(&pmu), Errata::default());
 }
 

@@ -21,9 +21,9 @@ impl Tally {
 
     /// The count of an exact event.
     pub fn of(self, event: Event) -> u64 {
-        match event {
-            Event::Instructions => self.instructions,
-            Event::Branches => self.branches,
+        match event.counts_exactly() {
+            Some(Event::Instructions) => self.instructions,
+            Some(Event::Branches) => self.branches,
             _ => panic!("{event} has no exact count"),
         }
     }

@@ -124,7 +124,7 @@ impl Axis {
 
 /// Leaf 0x23. Where there was none, it starts out saying what leaf 0xA does.
 fn leaf_23(pmu: &mut Pmu) -> &mut ExtendedLeaf {
-    let (general_mask, fixed_mask, events) = (pmu.general_bits(), pmu.fixed_bits(), pmu.events());
+    let (general_mask, fixed_mask, events) = (pmu.general_bits(), pmu.fixed_bits(), pmu.events().set);
     pmu.extended.get_or_insert(ExtendedLeaf { general_mask, fixed_mask, events, ..ExtendedLeaf::default() })
 }
 

@@ -1,5 +1,6 @@
 //! Profiles: a PMU with a name and a source, and its TOML.
 
+mod events;
 mod power;
 mod sections;
 mod table;

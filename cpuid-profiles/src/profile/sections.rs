@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::values::{Events, Flag, Hex, Number};
+use super::values::{Flag, Hex, Number};
 use crate::cpuid::ArchLbrLeaf;
 use crate::registers::PerfCapabilities;
 use crate::{ExtendedLeaf, LegacyLbr, Msr, Pmu, Signature};
@@ -60,7 +60,7 @@ impl Cpu {
 }
 
 section! {
-    /// Intel's `[pmu]`.
+    /// Intel's `[pmu]`, besides its list of events.
     Intel for Pmu {
         version: Number<255> = version,
         general_counters: Number<32> = general.count,
@@ -69,7 +69,6 @@ section! {
         fixed_width: Number<64> = fixed.width,
         fixed_mask: Hex<0xffff> = fixed_mask,
         event_length: Number<32> = event_length,
-        unavailable_events: Events = unavailable_events,
         any_thread_deprecated: Flag = any_thread_deprecated,
         debug_store: Flag = debug_store,
         tsx: Flag = tsx,
@@ -90,11 +89,10 @@ section! {
 }
 
 section! {
-    /// `[extended_leaf]`.
+    /// `[extended_leaf]`, besides its list of events.
     Extended for ExtendedLeaf {
         general_mask: Hex<0xffff_ffff> = general_mask,
         fixed_mask: Hex<0xffff> = fixed_mask,
-        events: Events = events,
         umask2: Flag = umask2,
         equal_flag: Flag = equal_flag,
         slots_per_cycle: Number<255> = slots_per_cycle,

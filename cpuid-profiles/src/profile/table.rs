@@ -31,6 +31,11 @@ impl<'a> Table<'a> {
         Error::at(self.text, self.entries.get_key_value(key).map_or(self.offset, |(key, _)| key.span().start), message)
     }
 
+    /// A mistake in one item of a list, which may run over several lines.
+    pub fn mistake_in(&self, value: &Spanned<toml::Value>, message: impl Display) -> Error {
+        Error::at(self.text, value.span().start, message)
+    }
+
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.entries.keys().map(|key| key.get_ref().as_ref())
     }

@@ -3,8 +3,6 @@
 use serde::{Deserialize, Serialize, Serializer};
 use toml::Value;
 
-use crate::{Event, EventSet, set_bits};
-
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(try_from = "Value")]
 pub struct Flag(pub bool);
@@ -18,12 +16,7 @@ pub struct Number<const MOST: u8>(pub u8);
 #[serde(try_from = "Value")]
 pub struct Hex<const MOST: u32>(pub u32);
 
-/// Each event is given by name or, if it is newer than pmucheck, by its bit.
-#[derive(Clone, Copy, Default, Deserialize)]
-#[serde(try_from = "Value")]
-pub struct Events(pub EventSet);
-
-fn number_up_to<T: TryFrom<i64> + PartialOrd>(value: &Value, most: T) -> Option<T> {
+pub fn number_up_to<T: TryFrom<i64> + PartialOrd>(value: &Value, most: T) -> Option<T> {
     T::try_from(value.as_integer()?).ok().filter(|number| *number <= most)
 }
 
@@ -51,34 +44,10 @@ impl<const MOST: u32> TryFrom<Value> for Hex<MOST> {
     }
 }
 
-impl TryFrom<Value> for Events {
-    type Error = String;
-
-    fn try_from(value: Value) -> Result<Self, String> {
-        let mut bits = 0;
-        for event in value.as_array().ok_or("`{key}` must be a list of events")? {
-            let named = event.as_str().and_then(|name| name.parse::<Event>().ok());
-            let Some(bit) = named.map(|event| event as u8).or(number_up_to(event, 31)) else {
-                let names: Vec<_> = Event::all().map(Event::name).collect();
-                return Err(format!("unknown event {event}; give a bit from 0 to 31 or one of {}", names.join(", ")));
-            };
-            bits |= 1 << bit;
-        }
-        Ok(Self(EventSet(bits)))
-    }
-}
-
 /// serde has no hexadecimal numbers, so this is a string until [`rows`] takes its quotes off.
 impl<const MOST: u32> Serialize for Hex<MOST> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(&format_args!("{:#x}", self.0))
-    }
-}
-
-impl Serialize for Events {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let event = |bit| Event::all().nth(usize::from(bit)).map_or(Value::from(bit), |event| event.name().into());
-        serializer.collect_seq(set_bits(self.0.0.into()).map(event))
     }
 }
 

@@ -4,16 +4,19 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::events;
 use super::sections::{Amd, Architectural, Capabilities, Cpu, Extended, Intel, Legacy};
 use super::table::Table;
 use super::values::rows;
 use crate::cpuid::{self, ArchLbrLeaf, LeafId, Registers};
-use crate::{AmdFeatures, Lbr, Pmu, Result, Vendor};
+use crate::{AmdFeatures, EventSet, ExtendedLeaf, Lbr, Pmu, Result, Vendor};
 
 /// Bits of the PMU's leaves that no key stands for. They are kept and shown, but never offered to a guest.
 pub type Uninterpreted = BTreeMap<LeafId, Registers>;
 
 const UNINTERPRETED: &str = "uninterpreted";
+const UNAVAILABLE: &str = "unavailable_events";
+const AVAILABLE: &str = "events";
 
 pub struct Section {
     pub name: &'static str,
@@ -27,6 +30,11 @@ pub fn sections(pmu: &Pmu, vendor: Vendor) -> Vec<Section> {
     fn section<T: Default + Serialize>(name: &'static str, values: Option<T>) -> Section {
         Section { name, is_present: values.is_some(), rows: rows(&values.unwrap_or_default()) }
     }
+    let with_events = |mut section: Section, after: &str, key: &str, set: EventSet| {
+        let place = section.rows.iter().position(|(key, _)| key == after).expect("the section has that key");
+        section.rows.insert(place + 1, (key.to_owned(), events::write_list(set, pmu)));
+        section
+    };
     let cpu = section("cpu", Some(Cpu::of(pmu.signature)));
     let (legacy, architectural) = match pmu.lbr {
         Some(Lbr::Legacy(lbr)) => (Some(Legacy::of(lbr)), None),
@@ -37,8 +45,13 @@ pub fn sections(pmu: &Pmu, vendor: Vendor) -> Vec<Section> {
         Vendor::Amd => vec![cpu, section("pmu", Some(Amd::of(pmu)))],
         Vendor::Intel => vec![
             cpu,
-            section("pmu", Some(Intel::of(pmu))),
-            section("extended_leaf", pmu.extended.as_ref().map(Extended::of)),
+            with_events(section("pmu", Some(Intel::of(pmu))), "event_length", UNAVAILABLE, pmu.unavailable_events),
+            with_events(
+                section("extended_leaf", pmu.extended.as_ref().map(Extended::of)),
+                "fixed_mask",
+                AVAILABLE,
+                pmu.extended.unwrap_or_default().events,
+            ),
             section("capabilities", pmu.capabilities.as_ref().map(Capabilities::of)),
             section("legacy_lbr", legacy),
             section("architectural_lbr", architectural),
@@ -52,15 +65,17 @@ pub fn read(document: &Table, header: &[&str]) -> Result<(Pmu, Uninterpreted)> {
         (pmu.vendor, pmu.signature) = (cpu.require("vendor")?, cpu.read::<Cpu>(&["vendor"])?.signature());
     }
     let names = sections(&pmu, pmu.vendor).into_iter().map(|section| section.name);
-    document.allow(&header.iter().copied().chain(names).chain([UNINTERPRETED]).collect::<Vec<_>>())?;
+    document.allow(&header.iter().copied().chain(names).chain([events::SECTION, UNINTERPRETED]).collect::<Vec<_>>())?;
     let Some(table) = document.table("pmu")? else { refuse!("the [pmu] section is missing") };
     if document.has("legacy_lbr") && document.has("architectural_lbr") {
         return Err(document.mistake("legacy_lbr", "a CPU has legacy or architectural LBR, not both"));
     }
+    pmu.defined_events = events::read(document, &pmu)?;
     pmu = read_counters(&table, pmu)?;
     if let Some(table) = document.table("extended_leaf")? {
-        pmu.extended = Some(table.read::<Extended>(&[])?.over(Default::default()));
-        table.require_all(&["general_mask", "fixed_mask", "events"])?;
+        let leaf = ExtendedLeaf { events: events::read_list(&table, AVAILABLE, &pmu)?, ..Default::default() };
+        pmu.extended = Some(table.read::<Extended>(&[AVAILABLE])?.over(leaf));
+        table.require_all(&["general_mask", "fixed_mask", AVAILABLE])?;
     }
     if let Some(table) = document.table("capabilities")? {
         pmu.capabilities = Some(table.read::<Capabilities>(&[])?.over(Default::default()));
@@ -77,6 +92,7 @@ pub fn read(document: &Table, header: &[&str]) -> Result<(Pmu, Uninterpreted)> {
     if cpu.is_none() && pmu.exists() {
         refuse!("the [cpu] section, with `vendor`, is missing");
     }
+    events::check_enumerated(document, &pmu)?;
     let uninterpreted = document.table(UNINTERPRETED)?.map(|table| read_uninterpreted(&table, &pmu)).transpose()?;
     Ok((pmu, uninterpreted.unwrap_or_default()))
 }
@@ -87,7 +103,11 @@ fn read_counters(table: &Table, mut identity: Pmu) -> Result<Pmu> {
     identity.general.width = if identity.is_intel() { 0 } else { AmdFeatures::COUNTER_WIDTH };
     let (pmu, needed): (_, &[_]) = match identity.vendor {
         Vendor::Intel => {
-            (table.read::<Intel>(&[])?.over(identity), &["general_counters", "general_width", "event_length"])
+            identity.unavailable_events = events::read_list(table, UNAVAILABLE, &identity)?;
+            (
+                table.read::<Intel>(&[UNAVAILABLE])?.over(identity),
+                &["general_counters", "general_width", "event_length"],
+            )
         }
         Vendor::Amd => (table.read::<Amd>(&[])?.over(identity), &["general_counters"]),
     };
@@ -144,6 +164,7 @@ pub fn write(pmu: &Pmu, uninterpreted: &Uninterpreted) -> String {
         text += &format!("\n[{}]\n", section.name);
         text.extend(section.rows.iter().map(|(key, value)| format!("{key} = {value}\n")));
     }
+    text += &events::write(pmu);
     if !uninterpreted.is_empty() {
         text += &format!("\n[{UNINTERPRETED}]\n");
     }

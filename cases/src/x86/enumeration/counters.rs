@@ -74,7 +74,7 @@ fn later_fixed_counters_match_general_ones(pmu: &Pmu, g: &mut Guest) {
     const SAME_EVENT: Basis =
         Basis::Heuristic("two counters of one event that start and stop together differ by far less than an eighth");
     const SLOTS_AT_THE_EDGES: u64 = 64;
-    for (index, event) in LATER_FIXED.filter_map(|index| Some((index, Event::of_fixed_counter(index)?))) {
+    for (index, event) in LATER_FIXED.filter_map(|index| Some((index, pmu.event_of_fixed_counter(index)?))) {
         if !pmu.has(Counter::Fixed(index)) {
             g.try_wrmsr(msr::FIXED_CTR_CTRL, FixedControl::COUNTING.at(index)).expect_gp(basis::RESERVED_BITS);
             continue;

@@ -38,7 +38,7 @@ fn extended_leaf_includes_leaf_0xa(pmu: &Pmu, g: &mut Guest) {
     let bitmaps = [
         (&counters[EAX], "general counters", leaf.general_mask, basic.general_bits()),
         (&counters[EBX], "fixed counters", leaf.fixed_mask, basic.fixed_bits()),
-        (&events[EAX], "events", leaf.events.0, basic.events().0),
+        (&events[EAX], "events", leaf.events.0, basic.events().set.0),
     ];
     for (bitmap, kind, all, in_leaf_0xa) in bitmaps {
         bitmap.named(format_args!("the {kind} of leaf 0x23")).expect_eq(all.into(), basis::EXTENDED_LEAF);

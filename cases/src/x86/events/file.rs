@@ -11,8 +11,9 @@ fn file(pmu: &Pmu, g: &mut Guest, event: &FileEvent) {
     let select = EventSelect::from_bits(event.select()).with_enable(true).with_os(true).with_user(true);
     let encoding = Encoding::in_select(pmu.vendor, select.into());
     let known = match event.fixed_counter() {
-        Some(counter) => Event::of_fixed_counter(counter.index()),
-        None => Event::with_encoding(pmu.vendor, encoding)
+        Some(counter) => pmu.event_of_fixed_counter(counter.index()),
+        None => pmu
+            .event_with_encoding(encoding)
             .filter(|&known| pmu.events().contains(known) && encoding.bits() == event.select()),
     };
     // Only the check that an architectural event counts goes by this.

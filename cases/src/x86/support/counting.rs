@@ -32,7 +32,7 @@ impl Counting {
     /// Each fixed counter with its own event.
     pub fn fixed(pmu: &Pmu) -> impl Iterator<Item = Self> {
         pmu.fixed_counters()
-            .filter_map(|counter| Some(Self::new(pmu, counter, Event::of_fixed_counter(counter.index())?)))
+            .filter_map(|counter| Some(Self::new(pmu, counter, pmu.event_of_fixed_counter(counter.index())?)))
     }
 
     /// Every counter: `event` on the general ones, and its own on each fixed one.

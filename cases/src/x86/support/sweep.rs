@@ -64,7 +64,7 @@ pub fn fixed_counts_and_masks(base: &Pmu, tier: Tier) -> Vec<CraftedCpuid> {
 }
 
 fn single_events() -> impl Iterator<Item = u64> {
-    Event::all().map(|event| 1 << event as u8)
+    Event::all().map(|event| 1 << event.bit())
 }
 
 /// EBX lengths and masks. Upstream's masks are these bytes, repeated and cut to 13 bits.

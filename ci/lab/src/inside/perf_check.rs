@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
 use pmucheck_profiles::registers::PerfCapabilities;
-use pmucheck_profiles::{Counter, Event, Pmu};
+use pmucheck_profiles::{Counter, Pmu};
 
 use super::perf::{self, PerfEvent};
 
@@ -74,7 +74,7 @@ fn exact_counts() -> Result<String> {
 
 /// Perf puts an event on the fixed counter, and there it counts what it does on a general one.
 fn fixed_counter(pmu: &Pmu, counter: Counter) -> Result<String> {
-    let event = Event::of_fixed_counter(counter.index()).context("it has no known event")?;
+    let event = pmu.event_of_fixed_counter(counter.index()).context("it has no known event")?;
     let general = pmu.encoding(event).context("its event has no encoding")?.bits();
     // A driver that does not know the CPU's model has only a pseudo-encoding for it.
     for config in [general, (u64::from(counter.index()) + 1) << 8] {

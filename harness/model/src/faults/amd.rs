@@ -87,7 +87,7 @@ faults! {
     "amd-event-high-nibble-dropped" on ZEN_4: program = |v, counter, program| {
         let select = v.select(counter);
         program.event =
-            Event::with_encoding(v.claimed.vendor, Encoding::new(select.event().into(), select.umask()));
+            v.claimed.event_with_encoding(Encoding::new(select.event().into(), select.umask()));
     };
     /// Before Linux 5.17.7, events went through a table for older families, and came out as others.
     "zen-event-remapped" on ZEN_1:

@@ -42,18 +42,18 @@ faults! {
     "branch-misses-count-branches" on INTEL: program = |_, _, program| program.replace(BranchMisses, Some(Branches));
     /// The hypervisor's table of events ends before the five newest.
     "newest-events-dead" on INTEL:
-        program = |_, _, program| program.event = program.event.filter(|&event| event <= TopdownSlots);
+        program = |_, _, program| program.event = program.event.filter(|&event| event.bit() <= TopdownSlots.bit());
     /// The unit mask is left out of the host's event.
     "umask-dropped" on INTEL:
         program where |v, counter, program| !counter.is_fixed() =>
-            program.event = Event::with_encoding(v.claimed.vendor, Encoding::new(v.select(counter).event().into(), 0));
+            program.event = v.claimed.event_with_encoding(Encoding::new(v.select(counter).event().into(), 0));
     /// A wrong pseudo-encoding left fixed counter 2 without reference cycles.
     "ref-cycles-pseudo-encoding" on INTEL:
         program where |_, counter, program| counter == Fixed(2) => program.event = None;
     /// Fixed counters 1 and 2 have each other's events.
     "fixed-1-and-2-swapped" on INTEL:
-        program where |_, counter, program| let Fixed(index @ 1..=2) = counter =>
-            program.event = Event::of_fixed_counter(3 - index);
+        program where |v, counter, program| let Fixed(index @ 1..=2) = counter =>
+            program.event = v.claimed.event_of_fixed_counter(3 - index);
     /// Fixed counter 0 counts core cycles.
     "fixed-0-counts-cycles" on INTEL:
         program where |_, counter, program| counter == Fixed(0) => program.event = Some(CoreCycles);
@@ -70,12 +70,12 @@ faults! {
     /// IN_TX is left out of the host's event, so it counts outside transactions.
     "in-tx-dropped" on VERSION_4:
         program where |v, counter, program| v.select(counter).in_tx() =>
-            program.event = Event::with_encoding(v.claimed.vendor, v.silicon.encoding(counter.index()));
+            program.event = v.claimed.event_with_encoding(v.silicon.encoding(counter.index()));
     /// A running counter keeps its old event when its event selector is rewritten.
     "event-change-not-applied" on INTEL:
         program where |v, counter, program| v.silicon.units[slot(counter)].program.enabled =>
-            program.event = v.recall(counter).map_or(program.event, |bit| Event::all().nth(bit as usize)),
-        emulated = |v, emulated| remember_programs(v, emulated, |program| Some(program.event? as u64));
+            program.event = v.recall(counter).map_or(program.event, |bit| v.claimed.known_events().find(|event| bit == u64::from(event.bit()))),
+        emulated = |v, emulated| remember_programs(v, emulated, |program| Some(program.event?.bit().into()));
 
     /// The enable bit of an event selector is ignored.
     "evtsel-enable-ignored" on INTEL: program = |v, counter, program| program.enabled |= !v.select(counter).enable();

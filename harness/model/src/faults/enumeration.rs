@@ -55,7 +55,7 @@ faults! {
     };
     /// An event beyond the length of EBX does not count.
     "event-beyond-length-blocked" on INTEL: program = |v, _, program| {
-        program.event = program.event.filter(|&event| (event as u8) < v.claimed.event_length);
+        program.event = program.event.filter(|&event| event.bit() < v.claimed.event_length);
     };
     /// Before Linux 6.9, EBX hid events from the fixed counters too.
     "fixed-counter-gated-by-ebx" on INTEL: program = |v, counter, program| {

@@ -80,7 +80,7 @@ faults! {
         allows where |v, filter, counter| counter.is_fixed() => allows_fixed_counter(filter, 0);
     /// The list of events applies to the fixed counters too, as one sentence of KVM's documentation has it.
     "fixed-filter-doc-mismatch" on INTEL: allows = |v, filter, counter| {
-        let encoding = Event::of_fixed_counter(counter.index()).and_then(|event| v.claimed.encoding(event));
+        let encoding = v.claimed.event_of_fixed_counter(counter.index()).and_then(|event| v.claimed.encoding(event));
         v.allows(filter, counter)
             && encoding.is_none_or(|encoding| !counter.is_fixed() || allows_event(filter, encoding))
     };

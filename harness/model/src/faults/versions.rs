@@ -94,12 +94,12 @@ faults! {
     "fixed-3-dead" on INTEL: program = |_, counter, program| program.enabled &= counter != Fixed(3);
     /// The events of fixed counters 4 to 6 are looked up as if there were no hole before them.
     "sparse-fixed-events-shifted" on CLEARWATER:
-        program where |_, counter, program| let Fixed(index @ 4..) = counter =>
-            program.event = Event::of_fixed_counter(index - 1);
+        program where |v, counter, program| let Fixed(index @ 4..) = counter =>
+            program.event = v.claimed.event_of_fixed_counter(index - 1);
     /// Fixed counters 4 and 5 have each other's events.
     "fixed-4-and-5-swapped" on CLEARWATER:
-        program where |_, counter, program| let Fixed(index @ 4..=5) = counter =>
-            program.event = Event::of_fixed_counter(9 - index);
+        program where |v, counter, program| let Fixed(index @ 4..=5) = counter =>
+            program.event = v.claimed.event_of_fixed_counter(9 - index);
     /// Fixed counter 6 counts core cycles.
     "fixed-6-counts-cycles" on CLEARWATER:
         program where |_, counter, program| counter == Fixed(6) => program.event = Some(Event::CoreCycles);

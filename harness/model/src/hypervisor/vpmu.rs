@@ -105,7 +105,8 @@ impl Vpmu {
         self.silicon = Silicon::new(pmu);
         // KVM leaves it to the VMM to say that there is PEBS.
         self.silicon.misc_enable.set_pebs_unavailable(true);
-        self.silicon.rules.events = self.host.offer.events();
+        self.silicon.rules.events = self.host.offer.events().set;
+        self.silicon.pmu.defined_events = self.host.offer.defined_events;
         if let Some(surroundings) = self.host.surroundings {
             self.silicon.pipeline.ticks_in_8_cycles = surroundings.ticks_in_8_cycles;
         }

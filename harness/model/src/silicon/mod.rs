@@ -18,7 +18,7 @@ use std::collections::BTreeMap;
 pub(crate) use lbr::{LbrRegister, LbrState};
 pub use pebs::{CpuState, LinearMemory};
 pub use pipeline::{Branch, Retired, Work};
-use pipeline::{Pipeline, Tally};
+use pipeline::{Pipeline, Tally, source};
 use pmucheck_profiles::lbr::BranchClass;
 use pmucheck_profiles::registers::{DebugControl, Global, MiscEnable};
 use pmucheck_profiles::{Counter, Event, Msr, Pmu};
@@ -232,7 +232,7 @@ impl Silicon {
     /// counters of `event`. They fall in no cycle, so a counter with a counter mask does not see them.
     pub fn count(&mut self, live: Live, event: Event, count: u64) {
         for slot in slots(live.0 & !self.armed.by_cycle) {
-            if self.units[slot].program.event == Some(event) {
+            if self.units[slot].program.event.map(source) == Some(event) {
                 self.add(slot, count);
             }
         }
@@ -243,7 +243,7 @@ impl Silicon {
         let Some(cycle) = self.pipeline.drain() else { return };
         for slot in slots(self.watching.0) {
             let unit = &mut self.units[slot];
-            let count = match unit.program.event {
+            let count = match unit.program.event.map(source) {
                 _ if unit.program.counts_cycles() => unit.matching_cycles(1, &cycle),
                 Some(event @ Event::TopdownFrontendBound) => cycle[event],
                 _ => 0,

@@ -5,7 +5,7 @@
 use std::ops::{Index, IndexMut};
 
 use pmucheck_profiles::lbr::BranchClass;
-use pmucheck_profiles::{Event, Pmu};
+use pmucheck_profiles::{Event, Expect, Pmu, Workload};
 
 /// How much work an instruction is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,6 +38,24 @@ pub struct Retired {
     pub ticks: Option<u32>,
 }
 
+/// The built-in event that moves a counter of `event`. For a defined event, it is one that meets the expectation.
+#[inline]
+pub(crate) fn source(event: Event) -> Event {
+    if let Event::Defined(description) = event { meeting(description.expect) } else { event }
+}
+
+fn meeting(expect: Expect) -> Event {
+    match expect {
+        Expect::Exact(other) | Expect::Equals(other) => source(other),
+        Expect::AtLeastInstructions => Event::TopdownRetiring,
+        Expect::AboveZero => Event::CoreCycles,
+        Expect::RisesWith(Workload::CacheMisses) => Event::LlcMisses,
+        Expect::RisesWith(Workload::Mispredicts) => Event::BranchMisses,
+        Expect::RisesWith(Workload::TakenBranches) => Event::Branches,
+        Expect::RisesWith(Workload::LbrRecording) => Event::LbrInserts,
+    }
+}
+
 /// A count for each event.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Tally([u32; Event::COUNT as usize]);
@@ -47,14 +65,14 @@ impl Index<Event> for Tally {
 
     #[inline]
     fn index(&self, event: Event) -> &u32 {
-        &self.0[event as usize]
+        &self.0[usize::from(source(event).bit())]
     }
 }
 
 impl IndexMut<Event> for Tally {
     #[inline]
     fn index_mut(&mut self, event: Event) -> &mut u32 {
-        &mut self.0[event as usize]
+        &mut self.0[usize::from(source(event).bit())]
     }
 }
 

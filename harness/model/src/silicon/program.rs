@@ -63,7 +63,7 @@ impl Silicon {
         if counter.is_fixed() {
             let control = FixedControl::of(self.fixed_control, index);
             return Program {
-                event: Event::of_fixed_counter(index),
+                event: self.pmu.event_of_fixed_counter(index),
                 enabled: true,
                 os: control.os(),
                 user: control.user(),
@@ -74,8 +74,7 @@ impl Silicon {
         let select = EventSelect::from_bits(self.units[slot(counter)].select);
         let encoding = self.encoding(index);
         let is_precise_branches = self.rules.pebs.is_some_and(|pebs| pebs.branches == encoding);
-        let event =
-            if is_precise_branches { Some(Event::Branches) } else { Event::with_encoding(self.pmu.vendor, encoding) };
+        let event = if is_precise_branches { Some(Event::Branches) } else { self.pmu.event_with_encoding(encoding) };
         let shared = Program {
             event: event.filter(|&event| self.rules.events.contains(event)),
             enabled: select.enable(),

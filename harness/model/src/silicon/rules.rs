@@ -39,7 +39,7 @@ impl Rules {
             counters,
             ungated: if pmu.has_global_registers() { 0 } else { counters },
             maximum: [pmu.maximum(Counter::General(0)), pmu.maximum(Counter::Fixed(0))],
-            events: pmu.events(),
+            events: pmu.events().set,
             select: low_bits(32),
             special_select: 0,
             fixed_control: 0,

@@ -21,7 +21,7 @@ fn free_for_perf(offer: &Pmu, guest: Capacity) -> io::Result<Capacity> {
     let general = guest.general.max(counting(&branches(Capacity::of(offer).general))?);
     let mut free = Capacity { general, fixed_bits: 0, fixed_bits_alone: 0 };
     for index in offer.fixed_counters().map(|counter| counter.index()) {
-        let Some(event) = Event::of_fixed_counter(index) else { continue };
+        let Some(event) = offer.event_of_fixed_counter(index) else { continue };
         let config = if event == Event::ReferenceCycles { REFERENCE_CYCLES } else { raw(event) };
         free.fixed_bits_alone |= u32::from(counting(&[config])? == 1) << index;
         free.fixed_bits |= u32::from(counting(&[branches(general), vec![config]].concat())? > general) << index;
