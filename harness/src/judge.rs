@@ -78,8 +78,12 @@ fn checked(
         return without_run(variant, Status::Error, "the case checked nothing");
     }
     let (mut result, mut counters) = (blank(variant, Status::Pass), BTreeMap::new());
+    let mut numbers = BTreeMap::new();
     for expectation in &expected.list {
+        let number = *numbers.entry(expectation.counter).and_modify(|number| *number += 1).or_insert(1);
+        let key = || format!("{}#{number}", expectation.counter.map_or(String::new(), |counter| counter.to_string()));
         let miss = expectation.miss(observations).map(|seen| describe(expectation, seen, recognition));
+        let miss = miss.map(|miss| Miss { key: Some(key()), ..miss });
         let status = match &miss {
             None => Status::Pass,
             Some(miss) if miss.is_known() => Status::Known,
@@ -125,6 +129,7 @@ fn describe(expectation: &Expectation, seen: u64, recognition: Recognition) -> M
         _ => Vec::new(),
     };
     Miss {
+        key: None,
         subject: expectation.subject.clone(),
         wanted: expectation.wanted_in_words(),
         seen: shown.value(seen),

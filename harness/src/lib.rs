@@ -14,6 +14,8 @@ pub mod output;
 pub mod judge;
 pub mod plan;
 pub mod recognition;
+
+pub mod offer;
 pub mod run;
 
 pub mod backend;

@@ -164,6 +164,11 @@ impl Plan {
         Ok(())
     }
 
+    /// The tier that really runs. Without crafted CPUIDs, the larger tiers would only add skips.
+    pub fn tier(&self, choice: &Choice) -> Tier {
+        if self.crafts_cpuid || choice.tier == Tier::Selftest { choice.tier } else { Tier::Quick }
+    }
+
     /// The variants that `choice` selects, in the order of a report.
     pub fn select(&self, choice: &Choice) -> Vec<Variant> {
         cases().flat_map(|case| self.select_from(case, choice)).filter(|variant| choice.is_in_shard(variant)).collect()
@@ -172,9 +177,7 @@ impl Plan {
     fn select_from(&self, case: &'static Case, choice: &Choice) -> Vec<Variant> {
         let (id, in_tier) = (case.to_string(), |tier| case.variants(&self.target, tier));
         let is_whole = choice.filters.is_empty() || choice.filters.iter().any(|filter| selects(filter, &id));
-        // Without crafted CPUIDs, the larger tiers would only add skips.
-        let tier = if self.crafts_cpuid || choice.tier == Tier::Selftest { choice.tier } else { Tier::Quick };
-        let mut variants = if is_whole { in_tier(tier) } else { Vec::new() };
+        let mut variants = if is_whole { in_tier(self.tier(choice)) } else { Vec::new() };
         // A full id works in any tier.
         for typed in choice.filters.iter().filter_map(|filter| filter.strip_prefix(&id)?.strip_prefix('.')) {
             let name = case.variant_name(typed);

@@ -15,9 +15,14 @@ pub struct Report {
     pub schema: u32,
     /// The version of pmucheck that made the run.
     pub pmucheck: String,
+    /// A digest of its source, which tells the commits of one version apart. Release 0.1.0 has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub build: Option<String>,
     pub backend: BackendKind,
     pub host: Host,
     pub profile: ProfileFacts,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub offered: Offer,
     pub selection: Selection,
     /// The run was stopped by a signal, so `results` is partial.
     pub interrupted: bool,
@@ -37,6 +42,37 @@ pub struct Report {
     /// The claim of each case in `results`, by `group.case`.
     pub claims: BTreeMap<String, String>,
     pub results: Vec<CaseResult>,
+    /// What the run was gated on, so that `report` judges it in the same way.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<UsedBaseline>,
+    /// How a stored run ended. A report that is written gets a new one.
+    #[serde(default, skip_serializing)]
+    pub verdict: Option<Conclusion>,
+}
+
+/// What the host offered, by the name of each part.
+pub type Offer = BTreeMap<String, Amount>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "true, false, a number up to 255, or a string of words")]
+pub enum Amount {
+    Flag(bool),
+    AtLeast(u8),
+    /// The members of a set, with spaces between them.
+    Each(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UsedBaseline {
+    pub path: String,
+    /// The section for this run, as a baseline file of its own.
+    pub section: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Conclusion {
+    pub exit_code: u8,
+    pub reason: String,
 }
 
 /// Where the cases of a run were executed.
@@ -183,6 +219,10 @@ pub struct CaseResult {
 /// An expectation that did not hold.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Miss {
+    /// Names the expectation whatever its words and its line: `gp1#3` is the variant's third about counter `gp1`, and
+    /// `#3` its third about no counter. Release 0.1.0 has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
     /// What was observed. It holds no measured number, so it is the same from run to run.
     pub subject: String,
     pub wanted: String,

@@ -12,11 +12,11 @@ use indicatif::ProgressBar;
 use pmucheck_cases::{Payload, Variant};
 use pmucheck_guest::Run;
 
-use crate::judge;
 use crate::kernel::Kernel;
 use crate::kernel_log::KernelLog;
 use crate::plan::{Choice, NoPayload, Plan};
 use crate::result::{BackendKind, CaseResult, Gap, Host, ProfileFacts, Report, SCHEMA, Selection, Status};
+use crate::{judge, offer};
 
 /// A place to run cases, set up for one profile. No backend falls back to another.
 pub struct Backend {
@@ -100,14 +100,23 @@ pub struct Results {
 
 impl Results {
     /// The caller adds how the run went, and how to rerun it.
-    pub fn into_report(self, backend: BackendKind, host: Host, profile: ProfileFacts, choice: &Choice) -> Report {
-        let Choice { filters, tier, shard } = choice.clone();
+    pub fn into_report(
+        self,
+        backend: BackendKind,
+        host: Host,
+        profile: ProfileFacts,
+        plan: &Plan,
+        choice: &Choice,
+    ) -> Report {
+        let (Choice { filters, shard, .. }, tier) = (choice.clone(), plan.tier(choice));
         Report {
             schema: SCHEMA,
             pmucheck: env!("CARGO_PKG_VERSION").to_owned(),
+            build: Some(env!("PMUCHECK_BUILD").to_owned()),
             backend,
             host,
             profile,
+            offered: offer::of_plan(plan),
             selection: Selection { filters, tier: tier.name().to_owned(), shard, strict: false },
             interrupted: false,
             seconds: 0.0,
@@ -118,6 +127,8 @@ impl Results {
             kernel_warnings: Vec::new(),
             claims: self.claims,
             results: self.list,
+            baseline: None,
+            verdict: None,
         }
     }
 }
@@ -155,7 +166,7 @@ impl Backend {
             interrupted: request.is_interrupted(),
             seconds: started.elapsed().as_secs_f64(),
             kernel_warnings,
-            ..results.into_report(self.kind, self.host.clone(), profile, &request.choice)
+            ..results.into_report(self.kind, self.host.clone(), profile, &self.plan, &request.choice)
         })
     }
 }

@@ -10,7 +10,7 @@ use anyhow::Result;
 use libtest_mimic::{Arguments, Failed, Trial};
 use pmucheck::backend::{kvm, model};
 use pmucheck::format::Format;
-use pmucheck::gate::{Baseline, Exit, Setup, Verdict};
+use pmucheck::gate::{Baseline, Exit, keep_options, verdict_on};
 use pmucheck::plan::{Choice, NoPayload};
 use pmucheck::result::BackendKind;
 use pmucheck::run::{Backend, Request};
@@ -23,7 +23,7 @@ const MODELS: [(&str, &[Group]); 3] = [("all-events", &[]), ("zen5", &[]), ("ice
 struct Place {
     backend: Backend,
     profile: &'static str,
-    baseline: Option<Baseline>,
+    baseline: Option<(PathBuf, Baseline)>,
     /// A PMU was demanded and there is none, so a case that needs one fails instead of being ignored.
     lacks_required_pmu: bool,
 }
@@ -38,8 +38,8 @@ impl Place {
     fn run(&self, choice: &Choice) -> Result<(Exit, String)> {
         let mut report = self.backend.run(self.profile, &Request::quiet(choice))?;
         report.rerun = format!("cargo run -- run --backend {} --profile {}", report.backend, self.profile);
-        let section = self.baseline.as_ref().map(|baseline| baseline.section(&Setup::of(&report))).transpose()?;
-        let verdict = Verdict::new(&report, false, section);
+        keep_options(&mut report, false, self.baseline.as_ref().map(|(path, baseline)| (path.as_path(), baseline)))?;
+        let verdict = verdict_on(&report)?;
         Ok((verdict.exit(), String::from_utf8(Format::Pretty.render(&[verdict])?)?))
     }
 
@@ -63,6 +63,7 @@ fn open_kvm() -> Result<Place> {
     let from_workspace = |path| PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("..").join(path);
     let path = std::env::var_os("PMUCHECK_BASELINE").filter(|path| !path.is_empty()).map(from_workspace);
     let (backend, baseline) = (kvm::open(None)?, path.as_deref().map(Baseline::load).transpose()?);
+    let baseline = path.zip(baseline);
     let is_required = std::env::var_os("PMUCHECK_REQUIRE_KVM").is_some_and(|value| !value.is_empty() && value != "0");
     let lacks_required_pmu = is_required && !backend.plan.can_count();
     Ok(Place { backend, profile: "host", baseline, lacks_required_pmu })

@@ -10,7 +10,7 @@ use anyhow::Result;
 
 use crate::format::pretty::{self, Detail, Layout};
 use crate::format::{Format, words};
-use crate::gate::{Baseline, Exit, Setup, Verdict};
+use crate::gate::{Baseline, Exit, Setup, Verdict, keep_options, verdict_on};
 use crate::result::Report;
 use crate::{output, text};
 
@@ -62,17 +62,15 @@ impl Delivery {
         self.baseline.iter().try_for_each(|baseline| baseline.section(setup).map(drop))
     }
 
-    pub fn deliver(&self, report: &Report) -> Result<ExitCode> {
-        self.deliver_all(std::slice::from_ref(report))
+    pub fn deliver(&self, report: Report) -> Result<ExitCode> {
+        self.deliver_all(vec![report])
     }
 
     /// Writes one document about `reports`, and exits as the worst of them does.
-    pub fn deliver_all(&self, reports: &[Report]) -> Result<ExitCode> {
-        let mut verdicts = Vec::new();
-        for report in reports {
-            let section = self.baseline.as_ref().map(|baseline| baseline.section(&Setup::of(report))).transpose()?;
-            verdicts.push(Verdict::new(report, self.args.strict, section));
-        }
+    pub fn deliver_all(&self, mut reports: Vec<Report>) -> Result<ExitCode> {
+        let baseline = self.args.baseline.as_deref().zip(self.baseline.as_ref());
+        reports.iter_mut().try_for_each(|report| keep_options(report, self.args.strict, baseline))?;
+        let verdicts = reports.iter().map(verdict_on).collect::<Result<Vec<_>>>()?;
         let mut exit = verdicts.iter().map(Verdict::exit).max().unwrap_or(Exit::NothingChecked);
         let path = self.args.output.as_deref();
         let format = self.args.format.or(path.and_then(Format::of_file)).unwrap_or(Format::Pretty);

@@ -15,5 +15,5 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    args.report.prepare(&args.runs)?.deliver_all(&crate::load::load_whole_runs(&args.runs)?)
+    args.report.prepare(&args.runs)?.deliver_all(crate::load::load_whole_runs(&args.runs)?)
 }

@@ -58,7 +58,7 @@ fn run_and_deliver(args: Args, delivery: &Delivery) -> Result<ExitCode> {
     let filters = filters::narrowed(args.backend.filters_or_default(args.filters), profile.as_ref())?;
     let choice = Choice { filters, tier: args.tier, shard: args.shard };
     filters::check(&backend.plan, &choice)?;
-    delivery.check_host(&Setup::new(backend.kind, &backend.host, &profile_name, choice.tier.name()))?;
+    delivery.check_host(&Setup::new(backend.kind, &backend.host, &profile_name, backend.plan.tier(&choice).name()))?;
 
     // Draws only on a terminal.
     let style = ProgressStyle::with_template("{bar:40} {pos}/{len} {elapsed}").expect("the template is valid");
@@ -69,12 +69,11 @@ fn run_and_deliver(args: Args, delivery: &Delivery) -> Result<ExitCode> {
     request.progress.finish_and_clear();
 
     let mut report = report.context(Broken)?;
-    report.selection.strict = args.report.strict;
     // The lab says how it was started.
     let program = std::env::var("PMUCHECK_RERUN").unwrap_or("pmucheck".to_owned());
     let words = args.backend.words();
     report.rerun =
         format!("{program} {}", shlex::try_join(["run"].into_iter().chain(words.iter().map(String::as_str)))?);
     report.rerun_tail = shlex::try_join(args.backend.trailing_words().iter().map(String::as_str))?;
-    delivery.deliver(&report)
+    delivery.deliver(report)
 }

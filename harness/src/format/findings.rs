@@ -136,7 +136,8 @@ pub(super) fn known<'a>(verdict: &'a Verdict) -> Vec<Finding<'a>> {
 
 /// The failures that were there before.
 pub(super) fn accepted<'a>(verdict: &'a Verdict) -> Vec<Finding<'a>> {
-    let failed = verdict.results().filter(|(result, change)| result.status == Status::Fail && !change.is_red());
+    let is_accepted = |change: &Change| !change.is_red() && *change != Change::Unrecorded;
+    let failed = verdict.results().filter(|(result, change)| result.status == Status::Fail && is_accepted(change));
     findings(failed.flat_map(|(result, change)| {
         occurrences_of(result, change, result.misses.iter().filter(|miss| !miss.is_known()).collect(), true)
     }))

@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::ser::Formatter;
 
 use crate::gate::Verdict;
-use crate::result::Report;
+use crate::result::{Conclusion, Report};
 
 #[derive(Serialize)]
 struct Document<'a> {
@@ -14,12 +14,6 @@ struct Document<'a> {
     report: &'a Report,
     /// For other programs. pmucheck judges a stored report anew.
     verdict: Conclusion,
-}
-
-#[derive(Serialize)]
-struct Conclusion {
-    exit_code: u8,
-    reason: String,
 }
 
 /// Starts a line for each item of the outer two levels.

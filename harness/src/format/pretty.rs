@@ -50,12 +50,12 @@ fn in_brief(findings: &[Finding]) -> Vec<String> {
 }
 
 /// What is new or gone, apart from the findings.
-pub(super) fn changes(verdict: &Verdict) -> [List; 6] {
+pub(super) fn changes(verdict: &Verdict) -> [List; 8] {
     let against = verdict.against.map(|against| against.to_string()).unwrap_or_default();
     let is_baseline = verdict.against == Some(Reference::Baseline);
     let advice = if is_baseline { ", so these entries are stale: record it again" } else { "" };
     let vanished = verdict.vanished.iter().map(|(id, what)| format!("{id}: {what}"));
-    let better = verdict.results().filter(|(_, change)| matches!(change, Change::Better(_)));
+    let better = verdict.results().filter(|(_, change)| change.is_stale());
     let better = group_by(better, |(result, change)| (result.case(), change.in_words(result.status)));
     let better = better.into_iter().map(|((_, words), results)| {
         format!("{}: {}", findings::extent(results.iter().map(|(result, _)| *result)), words.unwrap_or_default())
@@ -66,9 +66,14 @@ pub(super) fn changes(verdict: &Verdict) -> [List; 6] {
     let gone = gone.map(|(bug, results)| format!("{bug}, in {}", findings::extent(results.into_iter())));
     [
         ("Known bugs that no longer show, so this kernel may have a fix".to_owned(), gone.collect()),
+        (format!("Lost since {against}"), verdict.lost.iter().map(|(part, how)| format!("{part}: {how}")).collect()),
         (format!("Vanished since {against}"), vanished.collect()),
         ("New in the host's kernel log".to_owned(), verdict.report.kernel_warnings.clone()),
         (format!("Failing as in {against}"), in_brief(&findings::accepted(verdict))),
+        (
+            "Reasons in the baseline".to_owned(),
+            verdict.reasons.iter().map(|(id, why)| format!("{id}: {why}")).collect(),
+        ),
         (format!("Better than {against}{advice}"), better.collect()),
         (format!("Not in {against}"), Vec::from_iter((!new.is_empty()).then(|| findings::extent(new.into_iter())))),
     ]

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::words;
-use crate::gate::{Exit, Verdict};
+use crate::gate::{Change, Exit, Verdict};
 use crate::result::{CaseResult, Status};
 use crate::text::one_line;
 
@@ -45,6 +45,9 @@ pub(super) fn tests_of<'a>(verdict: &Verdict<'a>) -> Vec<Test<'a>> {
             _ if change.is_red() => (TestStatus::Failure, words::headline(result, change)),
             Status::Pass => (TestStatus::Pass, String::new()),
             Status::Skip => (TestStatus::Skip, words::headline(result, change)),
+            Status::Fail if *change == Change::Unrecorded => {
+                (TestStatus::ExpectedFailure, "new in pmucheck since the baseline".to_owned())
+            }
             Status::Fail => (TestStatus::ExpectedFailure, "recorded in the baseline".to_owned()),
             Status::Known => {
                 let bugs = BTreeSet::from_iter(result.misses.iter().flat_map(|miss| &miss.bug).map(|bug| &*bug.id));
@@ -55,6 +58,13 @@ pub(super) fn tests_of<'a>(verdict: &Verdict<'a>) -> Vec<Test<'a>> {
     });
     let mut tests = Vec::from_iter(of_results);
     let mut add = |id: &str, status, reason| tests.push(Test { id: id.to_owned(), status, reason, result: None });
+    if !verdict.lost.is_empty() {
+        let losses = Vec::from_iter(verdict.lost.iter().map(|(part, how)| format!("{part}: {how}")));
+        add("run.offered", TestStatus::Failure, losses.join("; "));
+    }
+    if let Some(reason) = verdict.stored_failure() {
+        add("run.baseline", TestStatus::Failure, reason.to_owned());
+    }
     for (id, what) in &verdict.vanished {
         add(id, TestStatus::Failure, format!("vanished: {what}"));
     }

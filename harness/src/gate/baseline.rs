@@ -1,32 +1,23 @@
-//! The baseline file: which variants each setup ran, and those that did not pass.
+//! What a baseline holds: for each setup, what the host offered, which variants ran, and those that did not pass.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::fmt;
-use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::change::Fingerprint;
+use super::origin::Origin;
 use super::rule::Condition;
 use super::setup::Setup;
-use crate::result::{CaseResult, Report, Status};
+use crate::result::{CaseResult, Offer, Report, Status};
 use crate::text::counted;
 
-const SCHEMA: u32 = 1;
-const MAX_BYTES: u64 = 16 << 20;
-/// Up to this many variants are named. More are described.
-pub(super) const NAMED_VARIANTS: usize = 8;
-
-const HEADER: &str = "\
-# Written by `pmucheck baseline`. Every variant of every case under [section.cases] must run
-# and pass, unless a [[section.expect]] entry says otherwise.
-";
+pub(super) const SCHEMA: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Baseline {
-    schema: u32,
+    pub(super) schema: u32,
     #[serde(rename = "section", default)]
     pub(super) sections: Vec<Section>,
 }
@@ -35,10 +26,20 @@ pub struct Baseline {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Section {
+    /// The keys of the gaps that are accepted.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(super) gaps: BTreeSet<String>,
     pub setup: Setup,
+    #[serde(default = "Origin::of_format_1")]
+    pub(super) recorded: Origin,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) offered: Offer,
+    /// Why an id, a bug, a gap or a loss was accepted. Recording never removes one.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) reasons: BTreeMap<String, String>,
     #[serde(rename = "expect", default, skip_serializing_if = "Vec::is_empty")]
     pub(super) entries: Vec<Entry>,
-    pub(super) cases: BTreeMap<String, Variants>,
+    pub(super) cases: BTreeMap<String, RecordedCase>,
 }
 
 /// A fingerprint that some variants of some cases have. Named variants come before `when`, and `when` before an entry
@@ -51,27 +52,39 @@ pub(super) struct Entry {
     pub bugs: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub misses: BTreeSet<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    /// One of the misses in words, for whoever reviews the file.
+    pub example: Option<String>,
     pub misses_at_most: Option<usize>,
     pub cases: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub variants: BTreeSet<String>,
+    /// Only format 1 chose variants in this way. It stays until their case is recorded again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub when: Vec<Condition>,
 }
 
-/// The variants of a case: enough to notice that one has vanished.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "String", into = "String")]
+pub(super) struct RecordedCase {
+    pub variants: Variants,
+    /// The numbers of expectations that its variants had: enough to notice that pmucheck has changed the case.
+    pub checks: BTreeSet<u32>,
+}
+
+/// The variants of a case: enough to notice that one has vanished.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Variants {
     Named(BTreeSet<String>),
     Many { count: usize, digest: u32 },
 }
 
 impl Variants {
+    /// Up to this many variants are named. More are described.
+    pub const MOST_NAMED: usize = 8;
+
     pub fn of(results: &[&CaseResult]) -> Self {
         match results.len() {
-            ..=NAMED_VARIANTS => Self::Named(results.iter().map(|result| result.variant().to_owned()).collect()),
+            ..=Self::MOST_NAMED => Self::Named(results.iter().map(|result| result.variant().to_owned()).collect()),
             count => Self::Many { count, digest: digest(results) },
         }
     }
@@ -84,21 +97,33 @@ fn digest(results: &[&CaseResult]) -> u32 {
     crc32fast::hash(names.join(" ").as_bytes())
 }
 
-impl From<String> for Variants {
+impl From<String> for RecordedCase {
     fn from(text: String) -> Self {
-        let many = text.split_once(" variants, digest ").and_then(|(count, digest)| {
-            Some(Self::Many { count: count.parse().ok()?, digest: u32::from_str_radix(digest, 16).ok()? })
+        let (variants, checks) = text.split_once("; checks ").unwrap_or((&text, ""));
+        let many = variants.split_once(" variants, digest ").and_then(|(count, digest)| {
+            Some(Variants::Many { count: count.parse().ok()?, digest: u32::from_str_radix(digest, 16).ok()? })
         });
-        many.unwrap_or_else(|| Self::Named(text.split_whitespace().map(str::to_owned).collect()))
+        Self {
+            variants: many.unwrap_or_else(|| Variants::Named(variants.split_whitespace().map(str::to_owned).collect())),
+            checks: checks.split_whitespace().flat_map(str::parse).collect(),
+        }
     }
 }
 
-impl From<Variants> for String {
-    fn from(variants: Variants) -> Self {
-        match variants {
+impl From<RecordedCase> for String {
+    fn from(RecordedCase { variants, checks }: RecordedCase) -> Self {
+        let variants = match variants {
             Variants::Named(names) => Vec::from_iter(names).join(" "),
             Variants::Many { count, digest } => format!("{count} variants, digest {digest:08x}"),
-        }
+        };
+        let checks = Vec::from_iter(checks.iter().map(u32::to_string)).join(" ");
+        if checks.is_empty() { variants } else { format!("{variants}; checks {checks}") }
+    }
+}
+
+impl Default for RecordedCase {
+    fn default() -> Self {
+        Self { variants: Variants::Named(BTreeSet::new()), checks: BTreeSet::new() }
     }
 }
 
@@ -108,60 +133,39 @@ impl Default for Baseline {
     }
 }
 
-impl fmt::Display for Baseline {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{HEADER}{}", toml::to_string_pretty(self).map_err(|_| fmt::Error)?)
-    }
-}
-
 impl Baseline {
-    pub fn load(path: &Path) -> Result<Self> {
-        let read = || Self::parse(&pmucheck_profiles::read_text(path, MAX_BYTES)?);
-        read().with_context(|| format!("cannot use {} as a baseline", path.display()))
-    }
-
-    pub fn parse(text: &str) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            schema: u32,
-        }
-        ensure!(!text.trim_start().starts_with('{'), "it is JSON; `pmucheck baseline` makes a baseline from a report");
-        let Versioned { schema } = toml::from_str(text)?;
-        ensure!(schema == SCHEMA, "it has schema {schema}, and this pmucheck reads schema {SCHEMA}");
-        let baseline: Self = toml::from_str(text)?;
-        ensure!(!baseline.sections.is_empty(), "it has no section");
-        let mut setups = HashSet::new();
-        for section in &baseline.sections {
-            ensure!(setups.insert(&section.setup), "it has two sections for {}", section.setup);
-            section.validate().with_context(|| format!("in the section for {}", section.setup))?;
-        }
-        Ok(baseline)
+    /// Where the section of exactly this setup is.
+    pub(super) fn position(&self, setup: &Setup) -> Option<usize> {
+        let setups = || self.sections.iter().map(|section| &section.setup);
+        let as_it_ran = || setups().position(|other| other.as_it_ran() == setup.as_it_ran());
+        setups().position(|other| other == setup).or_else(as_it_ran)
     }
 
     /// The section that gates a run on `setup`.
     pub fn section(&self, setup: &Setup) -> Result<&Section> {
-        let exact = self.sections.iter().find(|section| section.setup == *setup);
-        let with_pmu = || self.sections.iter().find(|section| setup.has_lost_pmu_of(&section.setup));
-        exact.or_else(with_pmu).with_context(|| {
-            let others: String = self.sections.iter().map(|section| format!("\n  {}", section.setup)).collect();
-            format!(
-                "the baseline has no section for\n  {setup}\nIt has sections for{others}\n\
-                 To add one, save a run with `--output run.json`, then `pmucheck baseline run.json --output BASELINE`."
-            )
-        })
+        let has_had_pmu = |section: &&Section| setup.as_it_ran().has_lost_pmu_of(&section.setup.as_it_ran());
+        let exact = self.position(setup).map(|index| &self.sections[index]);
+        exact.or_else(|| self.sections.iter().find(has_had_pmu)).with_context(|| self.lacks(setup))
+    }
+
+    pub(super) fn lacks(&self, setup: &Setup) -> String {
+        let others: String = self.sections.iter().map(|section| format!("\n  {}", section.setup)).collect();
+        format!(
+            "the baseline has no section for\n  {setup}\nIt has sections for{others}\n\
+             To add one, save a run with `--output run.json`, then `pmucheck baseline run.json --output BASELINE`."
+        )
     }
 }
 
 impl Section {
-    fn validate(&self) -> Result<()> {
-        ensure!(!self.cases.is_empty(), "no case is listed");
-        for entry in &self.entries {
-            ensure!(entry.status != Status::Error, "an error cannot be expected");
-            if let Some(case) = entry.cases.iter().find(|case| !self.cases.contains_key(*case)) {
-                bail!("{case:?} has an entry, but is not under [section.cases]");
-            }
-        }
-        Ok(())
+    pub(super) fn empty(setup: Setup, recorded: Origin) -> Self {
+        let (gaps, offered, reasons, entries, cases) = Default::default();
+        Self { gaps, setup, recorded, offered, reasons, entries, cases }
+    }
+
+    /// A baseline of this section alone.
+    pub fn to_baseline(&self) -> Baseline {
+        Baseline { schema: SCHEMA, sections: vec![self.clone()] }
     }
 
     pub(super) fn expected_of(&self, case: &str) -> CaseBaseline<'_> {
@@ -169,12 +173,12 @@ impl Section {
             status: entry.status,
             bugs: entry.bugs.clone(),
             misses: entry.misses.clone(),
-            misses_at_most: entry.misses_at_most.unwrap_or(usize::MAX),
+            misses_at_most: entry.misses_at_most,
         };
         let entries = self.entries.iter().filter(|entry| entry.cases.contains(case));
         let mut entries: Vec<_> = entries.map(|entry| (entry, fingerprint(entry))).collect();
         entries.sort_by_key(|(entry, _)| (entry.variants.is_empty(), entry.when.is_empty()));
-        CaseBaseline { variants: self.cases.get(case), entries }
+        CaseBaseline { case: self.cases.get(case), entries }
     }
 
     /// The ids that were recorded and selected but have no result, each with what is known of it; and the cases that
@@ -186,7 +190,7 @@ impl Section {
             let results = by_case.get(case.as_str()).map_or(&[][..], Vec::as_slice);
             let whole = report.selection.selects(case);
             let mut lose = |id: &str, what: String| vanished.push((id.to_owned(), what));
-            match *recorded {
+            match recorded.variants {
                 _ if whole && results.is_empty() => lose(case, "the whole case".to_owned()),
                 Variants::Named(ref names) => {
                     let present: HashSet<_> = results.iter().map(|result| result.variant()).collect();
@@ -213,14 +217,19 @@ impl Section {
 
 /// What a section expects of one case.
 pub(super) struct CaseBaseline<'a> {
-    variants: Option<&'a Variants>,
+    case: Option<&'a RecordedCase>,
     entries: Vec<(&'a Entry, Fingerprint)>,
 }
 
 impl CaseBaseline<'_> {
+    pub fn checks(&self) -> &BTreeSet<u32> {
+        static NONE: BTreeSet<u32> = BTreeSet::new();
+        self.case.map_or(&NONE, |case| &case.checks)
+    }
+
     pub fn of(&self, result: &CaseResult) -> Option<&Fingerprint> {
         static PASS: Fingerprint = Fingerprint::PASS;
-        if matches!(self.variants?, Variants::Named(names) if !names.contains(result.variant())) {
+        if matches!(&self.case?.variants, Variants::Named(names) if !names.contains(result.variant())) {
             return None;
         }
         let applies = |entry: &Entry| {

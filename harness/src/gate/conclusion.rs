@@ -2,9 +2,9 @@
 
 use super::change::Change;
 use super::exit::Exit;
-use super::verdict::Verdict;
+use super::verdict::{Reference, Verdict};
 use crate::result::{BackendKind, CaseResult, Gap, GapKind, Status};
-use crate::text::counted;
+use crate::text::{counted, one_line};
 
 /// The gaps of one kind, as a list.
 fn listed<'a>(gaps: impl IntoIterator<Item = &'a Gap>, kind: GapKind) -> Option<String> {
@@ -25,6 +25,18 @@ impl Verdict<'_> {
         };
         let unchecked = || Some((Exit::NothingChecked, self.why_not_checked()?));
         let (exit, mut reason) = self.failure().or_else(|| self.error()).or_else(unchecked).unwrap_or_else(passed);
+        if self.is_of_other_build {
+            let is_new = |(result, change): &(&CaseResult, &Change)| {
+                result.status == Status::Fail && **change == Change::Unrecorded
+            };
+            let (new, against) = (self.results().filter(is_new).count(), self.against.unwrap_or(Reference::Baseline));
+            if new > 0 {
+                reason += &format!(". Not compared: {} in cases new to pmucheck", counted(new, "failure"));
+            }
+            if exit == Exit::Failure && self.results().any(|(_, change)| change.is_red()) {
+                reason += &format!(". Another build of pmucheck made {against}, so a stricter case may be the cause");
+            }
+        }
         for (kind, heading) in [
             (GapKind::NotOffered, "Events not offered"),
             (GapKind::Withheld, "Withheld"),
@@ -41,8 +53,11 @@ impl Verdict<'_> {
     }
 
     fn failure(&self) -> Option<(Exit, String)> {
+        if let Some(reason) = self.stored_failure() {
+            return Some((Exit::Failure, one_line(reason)));
+        }
         let red = self.results().filter(|(_, change)| change.is_red() && **change != Change::Broke);
-        let regressions = red.clone().count() + self.vanished.len();
+        let regressions = red.clone().count() + self.vanished.len() + self.lost.len();
         let (warnings, gaps) = (self.report.kernel_warnings.len(), self.strict_gaps().count());
         let cases = match self.against {
             Some(against) => format!("{} against {against}", counted(regressions, "regression")),

@@ -7,6 +7,7 @@ use indexmap::{IndexMap, IndexSet};
 use pmucheck_cases::Group;
 
 use super::setup::Setup;
+use crate::offer;
 use crate::result::Report;
 use crate::text::one_line;
 
@@ -23,6 +24,8 @@ fn identity(report: &Report) -> BTreeMap<String, String> {
     let own = [
         ("setup", Setup::of(report).to_string()),
         ("pmucheck's version", report.pmucheck.clone()),
+        ("pmucheck's build", report.build.clone().unwrap_or_default()),
+        ("--baseline", report.baseline.as_ref().map_or("none".to_owned(), |used| digest(&used.section))),
         ("the filters", format!("{filters:?}")),
         ("--strict", selection.strict.to_string()),
         ("the number of shards", count_of(report).to_string()),
@@ -33,6 +36,10 @@ fn identity(report: &Report) -> BTreeMap<String, String> {
     });
     let own = own.into_iter().map(|(name, value)| (name.to_owned(), value));
     own.chain(facts.map(|(name, value)| (name.clone(), value.clone()))).chain(fields).collect()
+}
+
+fn digest(text: &str) -> String {
+    format!("digest {:08x}", crc32fast::hash(text.as_bytes()))
 }
 
 fn index_of(report: &Report) -> u32 {
@@ -113,6 +120,8 @@ fn join(mut shards: Vec<NamedReport>) -> Result<Report> {
     }
     let reports = || shards.iter().map(|(_, report)| report);
     let union = |list: fn(&Report) -> &Vec<String>| IndexSet::<_>::from_iter(reports().flat_map(list).cloned());
+    whole.offered = reports().fold(whole.offered, |least, shard| offer::common(least, &shard.offered));
+    whole.verdict = reports().flat_map(|shard| &shard.verdict).find(|stored| stored.exit_code == 1).cloned();
     whole.interrupted = reports().any(|shard| shard.interrupted);
     whole.seconds = reports().map(|shard| shard.seconds).sum();
     whole.claims = reports().flat_map(|shard| shard.claims.clone()).collect();

@@ -11,7 +11,7 @@ use crate::result::CaseResult;
 /// More values than this are no explanation.
 const LISTED_VALUES: usize = 4;
 
-/// A test of one field. In a baseline it is written as it is shown: `version is 2 to 4`, `fixed_mask has 0x4`.
+/// A test of one field. In a baseline of format 1 it is written as it is shown: `version is 2 to 4`, `fixed_mask has 0x4`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Condition {

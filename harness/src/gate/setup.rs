@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use pmucheck_cases::Tier;
 use pmucheck_guest::PmuMode;
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +32,13 @@ impl Setup {
 
     pub fn of(report: &Report) -> Self {
         Self::new(report.backend, &report.host, &report.profile.name, &report.selection.tier)
+    }
+
+    /// A boot image has only the quick tier and the selftest, but release 0.1.0 named the tier that was asked for.
+    pub(super) fn as_it_ran(&self) -> Self {
+        let boots_image = matches!(self.backend, BackendKind::Qemu | BackendKind::Command | BackendKind::Image);
+        let is_quick = boots_image && self.tier != Tier::Selftest.name();
+        Self { tier: if is_quick { Tier::Quick.name().to_owned() } else { self.tier.clone() }, ..self.clone() }
     }
 
     /// Whether this is `recorded` with its PMU gone. That is a regression, and must not pass for an unknown host.

@@ -22,12 +22,9 @@ fn only(whole: &Report, filter: &str) -> Report {
 }
 
 #[test]
-fn hundreds_of_failures_take_a_few_lines() {
-    let text = baseline_of(&[big_run()]).to_string();
-    assert!(
-        text.len() < 700 && text.contains("\"unavailable_events has 0x4\"") && text.contains("\"version is 2 to 4\""),
-        "{text}"
-    );
+fn a_case_that_fails_in_hundreds_of_variants_takes_a_few_lines() {
+    let text = baseline_of(&[run(matrix("a.b", 128, &miss("gp0", Some("enter")), |_, _, _| true))]).to_string();
+    assert!(text.len() < 700, "{text}");
 }
 
 #[test]
@@ -58,10 +55,10 @@ fn any_pattern_of_outcomes_is_recorded_exactly() {
         );
         let mut worse = report.clone();
         for result in &mut worse.results {
-            (result.status, result.misses) = (Status::Fail, vec![miss("gp0", None)]);
+            (result.status, result.reason, result.misses) = (Status::Fail, None, vec![miss("gp0", None)]);
         }
         for (was, (_, change)) in report.results.iter().zip(gate(&baseline, &worse).results()) {
-            assert!(was.status == Status::Fail || change.is_red(), "{} may fail under\n{baseline}", was.id);
+            assert!(was.misses == [miss("gp0", None)] || change.is_red(), "{} may fail under\n{baseline}", was.id);
         }
     }
 }
@@ -121,6 +118,8 @@ fn recording_part_of_the_suite_replaces_only_that_part() {
 #[case::interrupted(vec![Report { interrupted: true, ..big_run() }], "interrupted")]
 #[case::error(vec![run([pass("a.b.c"), ended("a.b.d", Status::Error, "broke")])], "a.b.d ended in an error")]
 #[case::nothing_checked(vec![run([ended("a.b.c", Status::Skip, "no PMU")])], "checked nothing")]
+#[case::dead(vec![Report { gaps: vec![Gap::new(GapKind::NoCounting, "counting", "")], ..big_run() }], "no counting")]
+#[case::no_pmu(vec![run([ended("a.b.c", Status::Skip, "no PMU"), CaseResult { needs_pmu: false, ..pass("a.c.d") }])], "no counting")]
 #[case::part_of_a_case(vec![only(&big_run(), "rdpmc.width.native")], "only some variants")]
 #[case::disagreement(vec![run([pass("a.b.c")]), run([known("a.b.c", "open")])], "disagree about a.b")]
 fn unfit_runs_are_refused(#[case] runs: Vec<Report>, #[case] message: &str) {
@@ -129,9 +128,9 @@ fn unfit_runs_are_refused(#[case] runs: Vec<Report>, #[case] message: &str) {
 }
 
 #[rstest]
-#[case("schema = 1", "schema = 2", "schema 2")]
+#[case("schema = 2", "schema = 3", "schema 3")]
 #[case("status =", "stauts =", "stauts")]
-#[case("has 0x4", "had 0x4", "not a condition")]
+#[case("status =", "when = [\"version had 4\"]\nstatus =", "not a condition")]
 #[case("\"events.branches\" =", "\"events.other\" =", "not under [section.cases]")]
 #[case("status = \"fail\"", "status = \"error\"", "cannot be expected")]
 fn a_mistake_in_a_baseline_is_named(#[case] right: &str, #[case] wrong: &str, #[case] message: &str) {

@@ -188,7 +188,7 @@ fn text_stays_text() {
     assert_eq!(render(Format::Ktap, &report).lines().filter(|line| !line.starts_with('#')).count(), 7);
     assert!(!elements(&render(Format::Junit, &report)).contains(&"x".to_owned()));
     assert!(!render(Format::Html, &report).contains("<x>"));
-    assert_eq!(parse(&render(Format::Json, &report)).unwrap(), [report]);
+    assert_eq!(Report { verdict: None, ..parse(&render(Format::Json, &report)).unwrap().remove(0) }, report);
 }
 
 #[test]

@@ -5,5 +5,7 @@ mod commands;
 #[path = "../folder/mod.rs"]
 mod folder;
 mod formats;
+mod offers;
 mod sample;
+mod upgrades;
 mod verdicts;

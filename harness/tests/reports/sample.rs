@@ -10,6 +10,10 @@ pub fn run(results: impl IntoIterator<Item = CaseResult>) -> Report {
     Report {
         schema: SCHEMA,
         pmucheck: "0.1.0".into(),
+        build: Some("1".into()),
+        offered: Offer::new(),
+        baseline: None,
+        verdict: None,
         backend: BackendKind::Kvm,
         host: Host { cpu: "intel-06-8f".into(), pmu_mode: Some(PmuMode::PerfBased), lab: false, facts },
         profile: ProfileFacts { name: "host".into(), fields: vec![version] },
@@ -47,6 +51,7 @@ pub fn pass(id: &str) -> CaseResult {
 pub fn miss(subject: &str, bug: Option<&str>) -> Miss {
     let standing = "fixed in Linux 6.18";
     Miss {
+        key: Some(format!("{subject}#1")),
         subject: subject.into(),
         wanted: "10".into(),
         seen: "12".into(),

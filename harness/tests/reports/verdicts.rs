@@ -128,6 +128,7 @@ fn a_pmu_that_disappears_is_a_regression() {
 
 #[test]
 fn a_baseline_of_skips_does_not_make_a_run_green() {
-    let now = run([skip(ID), without_pmu()]);
-    assert_eq!(codes(&gate(&baseline_of(std::slice::from_ref(&now)), &now)), (4, 125));
+    let (whole, mut now) = (run([skip(ID), pass("a.b.c")]), run([skip(ID)]));
+    now.selection.filters.push("events".into());
+    assert_eq!(codes(&gate(&baseline_of(&[whole]), &now)), (4, 125));
 }
