@@ -17,6 +17,7 @@ pub const STOP_LEAF: u32 = u32::from_be_bytes(*b"STOP");
 pub struct Job {
     pub nmi_watchdog: bool,
     pub pinned_counters: u8,
+    pub as_user: bool,
     pub folder: OsString,
     pub environment: Vec<(String, String)>,
     pub steps: Vec<Step>,

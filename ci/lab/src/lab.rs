@@ -66,6 +66,7 @@ impl<'a> Lab<'a> {
             options.cpu
         );
         ensure!(pmu.is_intel() || !(options.selftests || options.bench), "Linux's selftests need an Intel --cpu");
+        crate::machine::dead(&pmu, &options.dead)?;
         let mut plan = Plan::new(env::current_dir()?);
         plan.inputs.extend(options.kernel.iter().chain(&options.image).cloned().chain([options.cpu.clone().into()]));
         options.with.iter().try_for_each(|name| plan.bring(name).map(drop))?;
@@ -173,6 +174,7 @@ impl<'a> Lab<'a> {
         let job = Job {
             nmi_watchdog: options.nmi_watchdog,
             pinned_counters: options.pin,
+            as_user: options.user,
             folder: self.plan.folder.clone().into(),
             environment: environment.map(|(name, value)| (name.into(), value.into())).into(),
             steps: self.plan.tasks.iter().map(|task| task.step.clone()).collect(),

@@ -32,6 +32,9 @@ pub struct Options {
     /// Hold this many general counters with pinned perf events
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Kernel")]
     pub pin: u8,
+    /// Run the commands as an ordinary user, who may open /dev/kvm but neither perf events nor the kernel's log
+    #[arg(long, help_heading = "Kernel")]
+    pub user: bool,
     /// Add kernel or module options, such as "kvm.enable_pmu=0"
     #[arg(long, value_name = "OPTIONS", help_heading = "Kernel")]
     pub append: Vec<String>,
@@ -45,6 +48,9 @@ pub struct Options {
     /// Count each entry into a guest, as AMD's parts and some Atoms do
     #[arg(long, help_heading = "Machine")]
     pub count_entries: bool,
+    /// Break the CPU: this event, or all `general` or `fixed` counters, never count
+    #[arg(long, value_name = "NAME", value_delimiter = ',', help_heading = "Machine")]
+    pub dead: Vec<String>,
     /// The size of memory
     #[arg(long, value_name = "MIB", default_value_t = 768, value_parser = clap::value_parser!(u64).range(256..=2048), help_heading = "Machine")]
     pub memory: u64,
@@ -67,7 +73,7 @@ pub struct Options {
     /// Boot a PVH or Multiboot ELF image in place of Linux, and print its serial ports
     #[arg(long, value_name = "FILE", group = "work", help_heading = "Other work", conflicts_with_all = [
         "arguments", "selftests", "perf_check", "bench", "kernel", "mediated", "no_forced_emulation", "nmi_watchdog",
-        "pin", "append", "with", "sample", "times",
+        "pin", "user", "append", "with", "sample", "times",
     ])]
     pub image: Option<PathBuf>,
     /// Bring a file or a folder of the host's into the lab, or a program with its libraries
@@ -104,12 +110,14 @@ impl Options {
         values.extend((self.cpus > 1).then(|| ("cpus", self.cpus.to_string())));
         values.extend((self.pin > 0).then(|| ("pin", self.pin.to_string())));
         values.extend(self.append.iter().map(|options| ("append", options.clone())));
+        values.extend(self.dead.iter().map(|name| ("dead", name.clone())));
         values.extend(self.with.iter().map(|with| ("with", path(with))));
         values.extend(self.bochs_source.iter().map(|source| ("bochs-source", path(source))));
         let switches = [
             ("mediated", self.mediated),
             ("no-forced-emulation", self.no_forced_emulation),
             ("nmi-watchdog", self.nmi_watchdog),
+            ("user", self.user),
             ("count-entries", self.count_entries),
         ];
         let values =

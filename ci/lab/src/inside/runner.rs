@@ -3,6 +3,8 @@
 use std::arch::x86_64::__cpuid;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::chown;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -19,6 +21,9 @@ use crate::job::{Event, JOB_FILE, Job, STOP_LEAF, Step};
 /// How often a running step is disturbed to ask the host for a signal.
 const POLL: Duration = Duration::from_millis(100);
 
+/// The user and the group of `--user`.
+const USER: u32 = 1000;
+
 pub fn main() -> ! {
     channel::end(run())
 }
@@ -29,12 +34,30 @@ fn run() -> Result<()> {
         fs::write("/proc/sys/kernel/nmi_watchdog", "1").context("the kernel has no NMI watchdog on this CPU")?;
     }
     let _pinned = perf::pin(job.pinned_counters)?;
+    if job.as_user {
+        admit_user(&job).context("cannot set up the ordinary user")?;
+    }
     for step in &job.steps {
         execute(step, &job).with_context(|| format!("cannot run {}", step.program.display()))?;
         ensure!(!is_asked_to_stop(), "interrupted");
     }
     if job.symbols {
         send(Stream::Symbols, &fs::read("/proc/kallsyms").context("the kernel has no /proc/kallsyms")?);
+    }
+    Ok(())
+}
+
+/// Gives the user /dev/kvm and the places that the job writes to, and shuts what Debian and Ubuntu shut.
+fn admit_user(job: &Job) -> Result<()> {
+    fs::write("/proc/sys/kernel/perf_event_paranoid", "3")?;
+    fs::write("/proc/sys/kernel/dmesg_restrict", "1")?;
+    let folder = Path::new(&job.folder);
+    let outputs = job.steps.iter().filter_map(|step| Some(folder.join(step.output.as_ref()?)));
+    let outputs = outputs.flat_map(|output| [output.with_file_name("."), output]);
+    for path in ["/dev/kvm".into(), "/tmp".into(), folder.to_owned()].into_iter().chain(outputs) {
+        if path.exists() {
+            chown(path, Some(USER), Some(USER))?;
+        }
     }
     Ok(())
 }
@@ -46,7 +69,10 @@ fn execute(step: &Step, job: &Job) -> Result<()> {
     let old_stamp = stamp();
     report(&Event::StepStarts);
     let start = Instant::now();
+    let id = if job.as_user { USER } else { 0 };
     let mut child = Command::new(&step.program)
+        .uid(id)
+        .gid(id)
         .args(&step.arguments)
         .current_dir(&job.folder)
         .envs(job.environment.iter().cloned())

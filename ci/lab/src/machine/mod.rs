@@ -17,13 +17,15 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use board::Board;
 use cpu::Cpu;
 use identity::Identity;
 pub use message::{Activity, Message, Place};
 use pmucheck::signals;
+use pmucheck_model::silicon::Dead;
 use pmucheck_profiles::Pmu;
+use pmucheck_profiles::registers::Global;
 use rustix::time::{ClockId, clock_gettime};
 use snapshot::Snapshots;
 
@@ -42,6 +44,22 @@ pub struct Specification<'a> {
     pub pmu: Pmu,
     /// The archive that init fetches.
     pub job: Vec<u8>,
+}
+
+/// What `--dead` names on a CPU with `pmu`.
+pub fn dead(pmu: &Pmu, names: &[String]) -> Result<Dead> {
+    let mut dead = Dead::default();
+    for name in names {
+        match name.to_lowercase().replace('-', "_").as_str() {
+            "general" => dead.counters |= Global::of(pmu.general_counters()).into_bits(),
+            "fixed" => dead.counters |= Global::of(pmu.fixed_counters()).into_bits(),
+            name => {
+                let event = pmu.events().iter().find(|event| event.to_string() == name);
+                dead.events.push(event.with_context(|| format!("--dead: this CPU has no event called {name}"))?);
+            }
+        }
+    }
+    Ok(dead)
 }
 
 pub struct Machine {
@@ -64,7 +82,9 @@ impl Machine {
         let settings = settings(identity.bochs_model(), cpus, memory_mib);
         let snapshots =
             Snapshots::of(cache, (software, &bochs, &settings, format!("{identity:?}"), include_str!("identity.rs")));
-        let cpus = vec![Cpu::new(&identity.pmu, count_entries); cpus.into()];
+        let mut cpu = Cpu::new(&identity.pmu, count_entries);
+        cpu.silicon.kill(dead(&pmu, &options.dead)?);
+        let cpus = vec![cpu; cpus.into()];
 
         let (sender, messages) = mpsc::channel();
         let (rom, memory, cpus, restored) = match snapshots.find(&cpus) {

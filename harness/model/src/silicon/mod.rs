@@ -89,6 +89,14 @@ impl PebsState {
     }
 }
 
+/// What takes its programming and then never counts.
+#[derive(Clone, Debug, Default)]
+pub struct Dead {
+    /// As bits of the global registers.
+    pub counters: u64,
+    pub events: Vec<Event>,
+}
+
 #[derive(Clone, Debug)]
 pub struct Silicon {
     pub(crate) pmu: Pmu,
@@ -108,6 +116,7 @@ pub struct Silicon {
     /// The counters that have wrapped since a hypervisor last looked.
     pub(crate) wrapped: u64,
     armed: Armed,
+    dead: Dead,
     /// The counters that saw the cycle that is still open.
     watching: Live,
     /// A WRMSR to an event selector is itself counted under the program that it replaces.
@@ -154,11 +163,17 @@ impl Silicon {
             pmi: false,
             wrapped: 0,
             armed: Armed::default(),
+            dead: Dead::default(),
             watching: Live(0),
             outgoing: None,
             pmu: pmu.clone(),
             rules,
         }
+    }
+
+    /// Breaks the PMU, to show that a run notices.
+    pub fn kill(&mut self, dead: Dead) {
+        self.dead = dead;
     }
 
     /// Whether no counter can count in any ring or mode, and no branch is recorded. Only `wrmsr` can make this false.
@@ -301,7 +316,10 @@ impl Silicon {
     }
 
     /// Gives the counter in `slot` another program, and returns the one that it had.
-    pub(crate) fn swap_program(&mut self, slot: usize, program: Program) -> Program {
+    pub(crate) fn swap_program(&mut self, slot: usize, mut program: Program) -> Program {
+        let is_dead =
+            self.dead.counters >> slot & 1 == 1 || program.event.is_some_and(|it| self.dead.events.contains(&it));
+        program.enabled &= !is_dead;
         let assign = |mask: &mut u64, on: bool| *mask = *mask & !(1 << slot) | u64::from(on) << slot;
         assign(&mut self.armed.by_ring[0], program.enabled && program.os);
         assign(&mut self.armed.by_ring[1], program.enabled && program.user);
