@@ -60,7 +60,13 @@ start no-emulation "--no-forced-emulation" "--tier quick"
 start no-emulation-mediated "--no-forced-emulation --mediated" "--tier quick"
 start pmu-off "--append kvm.enable_pmu=0" "disabled"
 start locked-out "--nmi-watchdog --mediated" "--tier quick"
-start watchdog "--nmi-watchdog" "--tier quick --profile all-events"
+start watchdog "--user --nmi-watchdog" "--tier quick --profile all-events"
+# An ordinary user cannot ask perf what the host holds. Dead counters must be red all the same, and a busy host green.
+start dead "--user --dead general,fixed" "events.instructions.native"
+start dead-unasked "--user --dead general,fixed" "rdpmc.fast_bit_faults"
+start dead-fixed "--user --dead fixed" "events.instructions.native"
+start busy "--user --pin 3" "isolation.all_counters_at_once events.instructions events.core_cycles --tier quick"
+start all-held "--pin 8" "events.instructions.native"
 wait
 
 # Every case must have run on the newest KVM, apart from those in not-on-kvm.txt, which docs/cases.md marks.
@@ -75,15 +81,22 @@ if [[ $record == --record ]]; then
 fi
 for log in "$runs"/*.log; do
     name=$(basename "$log" .log)
-    [[ $name == 6.* || $name == locked-out ]] || judge "$name" 0
+    [[ $name == 6.* || $name == locked-out || $name == dead* || $name == all-held ]] || judge "$name" 0
     [[ $name != [67].* ]] || judge "$name" 0 --baseline "ci/baselines/linux-${name%%-*}.toml"
 done
 diff ci/baselines/not-on-kvm.txt "$runs/not-on-kvm.txt"
 judge locked-out 4
 says locked-out "kernel.nmi_watchdog=0"
-says pinned "the host holds 3 general"
+judge dead 1
+says dead "no general counter counts"
+judge dead-unasked 4
+judge dead-fixed 1
+says dead-fixed "on fixed0"
+judge all-held 4
+says busy "for no reason that this user can see"
+says pinned "3 general and 0 fixed stand still"
 says watchdog "NMI watchdog"
-says 7.3-clearwater-forest "withholds"
+says 7.3-clearwater-forest "Withheld: PMU version 6"
 
 # Old kernels fail for the bugs that they are known to have, and a baseline tells one kernel from another.
 judge 6.12-intel 1

@@ -113,7 +113,7 @@ for run in intel intel-off watchdog amd amd-off; do
 done
 # Each failure here is a bug of QEMU 10.0, which docs/image.md lists.
 fails_only intel registers.misc_enable_describes_pmu.base
-says qemu-misc-enable-cleared '^ok [0-9]+ state.registers_survive_migration.base$' 'withholds.*PMU version'
+says qemu-misc-enable-cleared '^ok [0-9]+ state.registers_survive_migration.base$' 'Withheld: PMU version'
 fails_only intel-off
 fails_only watchdog
 says 'overflow.period_of_one.native # XFAIL' 'half were used at a time' 'perf-based mode were allowed for'

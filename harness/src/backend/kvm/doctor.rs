@@ -106,7 +106,9 @@ impl Surroundings {
                 }
                 false => "Stop the other perf users, such as monitoring agents",
             };
-            losses.push(format!("all counters at once: the host holds {general} general and {fixed} fixed. {holder}"));
+            losses.push(format!(
+                "all counters at once: {general} general and {fixed} fixed stand still when all run. {holder}"
+            ));
         }
         if !platform.forced_emulation {
             let how = "echo 1 > /sys/module/kvm/parameters/force_emulation_prefix, on a test host only";
