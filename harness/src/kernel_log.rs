@@ -17,7 +17,7 @@ impl KernelLog {
         Ok(Self(file))
     }
 
-    /// The headline of each report since [`Self::from_now`] that involves KVM or perf.
+    /// The headline of each report since [`Self::from_now`] that involves KVM or perf, and each unknown NMI.
     pub fn new_warnings(mut self) -> Result<Vec<String>> {
         let (mut record, mut lines) = (vec![0; 8192], Vec::new());
         loop {
@@ -38,18 +38,32 @@ impl KernelLog {
     }
 }
 
-fn headlines(lines: &[String]) -> Vec<String> {
+/// Whether `line` starts a report that has a call trace.
+fn is_headline(line: &str) -> bool {
     // WARN and lockdep start so, and KASAN with BUG.
-    let is_headline = |line: &String| {
-        ["WARNING:", "BUG:", "kernel BUG", "UBSAN:", "unchecked MSR access"].iter().any(|start| line.starts_with(start))
-    };
+    ["WARNING:", "BUG:", "kernel BUG", "UBSAN:", "unchecked MSR access"].iter().any(|start| line.starts_with(start))
+        || is_oops(line)
+}
+
+/// Older kernels print "Oops:" only for a page fault, but every oops has its number, as in "divide error: 0000 [#1]".
+fn is_oops(line: &str) -> bool {
+    let number = line.split_once(" [#").and_then(|(_, rest)| rest.split_once(']'));
+    number.is_some_and(|(number, _)| number.parse::<u32>().is_ok())
+}
+
+/// A PMI that the host's perf does not claim is logged so, with no trace.
+fn is_unknown_nmi(line: &str) -> bool {
+    line.contains("NMI received for unknown reason")
+}
+
+fn headlines(lines: &[String]) -> Vec<String> {
     let involves_us = |line: &String| {
         let is_code = line.contains("+0x") || is_headline(line);
         is_code && ["kvm", "perf_", "_pmu", "x86/events"].iter().any(|name| line.contains(name))
     };
     let reports = lines.chunk_by(|_, next| !is_headline(next)).filter(|report| is_headline(&report[0]));
     let ours = reports.filter(|report| report.iter().take_while(|line| !line.contains("end trace")).any(involves_us));
-    ours.map(|report| report[0].clone()).collect()
+    ours.map(|report| &report[0]).chain(lines.iter().filter(|line| is_unknown_nmi(line))).cloned().collect()
 }
 
 #[cfg(test)]
@@ -68,5 +82,20 @@ mod tests {
         ]
         .map(String::from);
         assert_eq!(super::headlines(&log), [log[5].clone(), log[7].clone()]);
+    }
+
+    #[test]
+    fn an_oops_of_any_kernel_and_an_unknown_nmi_count() {
+        let log = [
+            "Oops: general protection fault, probably for non-canonical address 0x1: 0000 [#1] SMP NOPTI",
+            "RIP: 0010:intel_pmu_refresh+0x1/0x2 [kvm_intel]",
+            "divide error: 0000 [#2] PREEMPT SMP",
+            " kvm_pmu_handle_event+0x10/0x80 [kvm]",
+            "Oops: Oops: 0002 [#3] SMP",
+            "RIP: 0010:x_poll+0x1/0x2",
+            "Uhhuh. NMI received for unknown reason 2d on CPU 3.",
+        ]
+        .map(String::from);
+        assert_eq!(super::headlines(&log), [0, 2, 6].map(|line| log[line].clone()));
     }
 }

@@ -67,7 +67,10 @@ impl KvmMachine {
     fn new_vm(&self, disable_pmu: bool) -> Result<VmState> {
         // Only a CPU without unrestricted guests uses these three pages.
         const REAL_MODE_TSS: usize = 0xfffb_d000;
-        let fd = self.system.kvm.create_vm().context("KVM_CREATE_VM")?;
+        // KVM gives up with EINTR when the thread has any work pending, which happens on a loaded host.
+        let create =
+            || self.system.kvm.create_vm().map_err(|error| rustix::io::Errno::from_raw_os_error(error.errno()));
+        let fd = rustix::io::retry_on_intr(create).context("KVM_CREATE_VM")?;
         fd.set_tss_address(REAL_MODE_TSS).context("KVM_SET_TSS_ADDR")?;
         // An in-kernel APIC and no other interrupt controller. Without one there is no PMI, and no mediated PMU.
         enable(&fd, KVM_CAP_SPLIT_IRQCHIP, 0).context("KVM_CAP_SPLIT_IRQCHIP")?;

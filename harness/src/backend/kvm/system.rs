@@ -102,9 +102,12 @@ impl System {
         );
         facts.extend(text("/proc/sys/kernel/nmi_watchdog").map(|on| ("kernel.nmi_watchdog".to_owned(), on)));
         facts.insert("under a hypervisor".to_owned(), host_has(cpuid::HYPERVISOR).to_string());
-        let vendor_options = ["kvm_intel", "kvm_amd"]
-            .into_iter()
-            .flat_map(|module| [(module, "enable_mediated_pmu"), (module, "nested")]);
+        facts
+            .extend(text("/sys/bus/event_source/devices/cpu/freeze_on_smi").map(|on| ("freeze_on_smi".to_owned(), on)));
+        // Each module has only some of these.
+        let vendor_options = ["kvm_intel", "kvm_amd"].into_iter().flat_map(|module| {
+            ["enable_mediated_pmu", "nested", "enable_apicv", "avic", "vnmi"].map(|name| (module, name))
+        });
         let options =
             ["enable_pmu", "force_emulation_prefix", "ignore_msrs", "enable_vmware_backdoor"].map(|name| ("kvm", name));
         for (module, name) in vendor_options.chain(options) {
