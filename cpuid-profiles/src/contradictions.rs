@@ -1,6 +1,6 @@
 //! Claims of a PMU that cannot all be true.
 
-use crate::{Lbr, Pmu, low_bits};
+use crate::{AmdFeatures, Lbr, Pmu, low_bits};
 
 impl Pmu {
     /// Where this PMU disagrees with itself or with the architecture, each as a sentence without its full stop.
@@ -54,6 +54,10 @@ impl Pmu {
                 is_legacy && capabilities.lbr_format() == 0,
                 "the legacy LBR has format 0, which a hypervisor's guests take for no LBR",
             ),
+            (
+                matches!(self.lbr, Some(Lbr::Legacy(lbr)) if !lbr.depth.is_power_of_two()),
+                "the legacy LBR's depth is no power of two, so MSR_LASTBRANCH_TOS cannot wrap at it",
+            ),
             (is_legacy && capabilities.lbr_format() > 7, "the legacy LBR has no known format"),
             (
                 matches!(self.lbr, Some(Lbr::Architectural([eax, ..])) if eax as u8 == 0),
@@ -70,6 +74,10 @@ impl Pmu {
             (
                 self.version == 1 && self.general.count != amd.implied_core_counters(),
                 "without PerfMonV2 there are 6 core counters with the core counter extension, and otherwise 4",
+            ),
+            (
+                !v2 && ![0, AmdFeatures::IMPLIED_FABRIC_COUNTERS].contains(&amd.fabric_counters),
+                "without PerfMonV2 there are 4 data-fabric counters or none",
             ),
             (!v2 && amd.memory_controller_counters > 0, "memory-controller counters need PerfMonV2"),
             (!v2 && amd.lbr_depth > 0, "AMD's LBR needs PerfMonV2"),

@@ -1,6 +1,17 @@
 //! Where real parts depart from the architecture. Each entry relaxes only what it names.
 
-use crate::{Event, Pmu, Vendor};
+use crate::{Counter, Event, Pmu, Vendor};
+
+/// The models that have only such cores. A hybrid part is left out, since KVM gives its guests no PMU.
+#[rustfmt::skip]
+const ATOMS_TO_SIERRA_FOREST: [u32; 20] = [
+    0x1c, 0x26, 0x27, 0x35, 0x36, // Bonnell and Saltwell
+    0x37, 0x4a, 0x4d, 0x5a, 0x4c, 0x75, // Silvermont and Airmont
+    0x5c, 0x5f, 0x7a, // Goldmont and Goldmont Plus
+    0x86, 0x96, 0x9c, // Tremont
+    0xbe, // Gracemont
+    0xaf, 0xb6, // Crestmont
+];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Errata {
@@ -20,8 +31,8 @@ impl Errata {
         match (cpu.vendor, cpu.signature.family(), cpu.signature.model()) {
             // VMRUN retires in guest mode, as one instruction and one branch.
             (Vendor::Amd, ..) => overcounts(true),
-            // Sierra Forest's erratum SRF7. Avoton, Denverton and Jacobsville have the same.
-            (Vendor::Intel, 6, 0xaf | 0x4d | 0x5f | 0x86) => overcounts(true),
+            // Sierra Forest's erratum SRF7, which all Atoms before it share (kvm-unit-tests, lib/x86/pmu.c).
+            (Vendor::Intel, 6, model) if ATOMS_TO_SIERRA_FOREST.contains(&model) => overcounts(true),
             // Clearwater Forest.
             (Vendor::Intel, 6, 0xdd) => overcounts(false),
             // Nehalem (`nhm_limit_period` in Linux).
@@ -29,6 +40,24 @@ impl Errata {
             // Haswell's HSW11 and HSW143, and Broadwell's BDM11 and BDM55.
             (Vendor::Intel, 6, 0x3c | 0x3f | 0x45 | 0x46 | 0x3d | 0x47 | 0x4f | 0x56) => period(128),
             _ => Self::default(),
+        }
+    }
+
+    /// The errata with which Intel's event files (intel/perfmon) tag an exact event on `counter`. The files do not
+    /// say how far a count can be off, so these are named beside a miss and relax nothing.
+    pub fn tagged(cpu: &Pmu, event: Event, counter: Counter) -> &'static [&'static str] {
+        use Counter::{Fixed, General};
+        use Event::{Branches, Instructions};
+        if (cpu.vendor, cpu.signature.family()) != (Vendor::Intel, 6) {
+            return &[];
+        }
+        match (cpu.signature.model(), event, counter) {
+            (0x3c | 0x3f | 0x45 | 0x46, Instructions, Fixed(_)) => &["HSD140", "HSD143"],
+            (0x3c | 0x3f | 0x45 | 0x46, Instructions, General(_)) => &["HSD11", "HSD140"],
+            (0x3d | 0x47 | 0x4f | 0x56, Instructions, General(_)) => &["BDM61"],
+            (0x4e | 0x5e | 0x55 | 0x8e | 0x9e | 0xa5 | 0xa6, Instructions, General(_)) => &["SKL044", "SKL091"],
+            (0x4e | 0x5e | 0x55 | 0x8e | 0x9e | 0xa5 | 0xa6, Branches, General(_)) => &["SKL091"],
+            _ => &[],
         }
     }
 

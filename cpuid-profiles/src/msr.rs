@@ -27,6 +27,11 @@ impl MsrRange {
         Msr(self.first + self.stride * index as u32)
     }
 
+    /// Like [`Self::at`], for an index that the range may have no room for.
+    pub const fn get(&self, index: u8) -> Option<Msr> {
+        if index < self.length { Some(self.at(index)) } else { None }
+    }
+
     pub const fn index_of(&self, msr: Msr) -> Option<u8> {
         let offset = msr.0.wrapping_sub(self.first);
         let inside = offset.is_multiple_of(self.stride) && offset / self.stride < self.length as u32;

@@ -107,6 +107,11 @@ impl Pmu {
         self.version >= 6
     }
 
+    /// Whether leaf 0x23 says that a cycle has just one top-down slot.
+    pub fn has_one_slot_per_cycle(&self) -> bool {
+        self.extended.is_some_and(|leaf| leaf.slots_per_cycle == 1)
+    }
+
     /// A bit for each general counter that exists.
     pub fn general_bits(&self) -> u32 {
         match self.extended {

@@ -46,6 +46,16 @@ fn all_events_has_every_event_and_no_erratum() {
 }
 
 #[test]
+fn client_atoms_overcount_as_the_servers_do() {
+    let overcounts = |model| {
+        let errata = Errata::of(&Pmu { signature: pmucheck_profiles::Signature::new(6, model, 0), ..Pmu::default() });
+        (errata.exits_add_instructions, errata.exits_add_branches)
+    };
+    assert_eq!([0x37, 0x4c, 0x5c, 0x7a, 0x96, 0x9c, 0xbe, 0xb6].map(overcounts), [(true, true); 8]);
+    assert_eq!([0xdd, 0x8f].map(overcounts), [(true, false), (false, false)]);
+}
+
+#[test]
 fn only_a_profile_without_a_pmu_suits_both_vendors() {
     assert!(!Profile::load("none").unwrap().pmu_for(Vendor::Amd).unwrap().exists());
     assert_eq!(Profile::load("haswell").unwrap().pmu_for(Vendor::Amd), None);

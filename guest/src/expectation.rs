@@ -1,5 +1,6 @@
 //! The one thing that a payload asserts, on any architecture: a masked range over a value or a difference.
 
+use std::cmp::Ordering;
 use std::fmt;
 use std::ops::RangeInclusive;
 
@@ -135,6 +136,10 @@ pub struct Expectation {
     pub basis: Basis,
     pub shown: Shown,
     pub counter: Option<Counter>,
+    /// The wanted value that uses none of the tolerance. Unless a case says otherwise, it is the least.
+    pub ideal: u64,
+    /// The CPU's errata that bear on what is counted. They are named beside a miss, and excuse nothing.
+    pub errata: &'static [&'static str],
     pub symptoms: Vec<Symptom>,
     pub source: Source,
 }
@@ -148,6 +153,36 @@ impl Expectation {
     /// The recognised bugs that would give `seen`.
     pub fn bugs_showing_as(&self, seen: u64) -> impl Iterator<Item = &'static Bug> {
         self.symptoms.iter().filter(move |symptom| symptom.seen.contains(&seen)).map(|symptom| symptom.bug)
+    }
+
+    /// Whether the bound is a judgement: a heuristic, or a range that allows for an erratum.
+    pub fn is_judgement(&self) -> bool {
+        let is_range = self.wanted.start() < self.wanted.end() && !self.has_no_upper_bound();
+        is_range || matches!(self.basis, Basis::Heuristic(_))
+    }
+
+    /// For an expectation that holds, the percentage of its tolerance that is left, or else by how much of itself the
+    /// count could fall. There is none where just one value is wanted.
+    pub fn room(&self, observations: &Observations) -> Option<u8> {
+        let (seen, least, most) = (self.reading.of(observations), *self.wanted.start(), *self.wanted.end());
+        let (left, whole) = if least == most {
+            return None;
+        } else if self.has_no_upper_bound() {
+            // Two counts are compared through their difference, so the larger of them is the scale.
+            let is_comparison = least <= 1 && self.reading.minus != Slot::ZERO;
+            (seen - least, if is_comparison { observations.get(self.reading.slot).max(seen) } else { seen })
+        } else {
+            match seen.cmp(&self.ideal) {
+                Ordering::Equal => (1, 1),
+                Ordering::Less => (seen - least, self.ideal - least),
+                Ordering::Greater => (most - seen, most - self.ideal),
+            }
+        };
+        Some((100 * u128::from(left) / u128::from(whole.max(1))) as u8)
+    }
+
+    fn has_no_upper_bound(&self) -> bool {
+        *self.wanted.end() == largest_count(self.reading.mask)
     }
 
     pub fn wanted_in_words(&self) -> String {

@@ -153,6 +153,8 @@ impl Value {
         expectations.push(Expectation {
             subject,
             reading,
+            ideal: *wanted.start(),
+            errata: &[],
             wanted,
             basis,
             shown,
@@ -171,16 +173,30 @@ pub struct Check {
 }
 
 impl Check {
+    fn amend(self, change: impl FnOnce(&mut Expectation)) -> Self {
+        if let Some(index) = self.index {
+            change(&mut self.observer.0.borrow_mut().expectations.list[index]);
+        }
+        self
+    }
+
+    /// Says which of the wanted values uses none of the tolerance.
+    pub fn ideally(self, ideal: u64) -> Self {
+        self.amend(|expectation| expectation.ideal = ideal)
+    }
+
+    /// Has a miss name these errata of the CPU.
+    pub fn naming_errata(self, errata: &'static [&'static str]) -> Self {
+        self.amend(|expectation| expectation.errata = errata)
+    }
+
     /// Records that `bug` misses this expectation with exactly the value `seen`.
     pub fn bug(self, bug: &'static Bug, seen: u64) -> Self {
         self.bug_within(bug, seen..=seen)
     }
 
     pub fn bug_within(self, bug: &'static Bug, seen: RangeInclusive<u64>) -> Self {
-        if let Some(index) = self.index {
-            self.observer.0.borrow_mut().expectations.list[index].symptoms.push(Symptom { bug, seen });
-        }
-        self
+        self.amend(|expectation| expectation.symptoms.push(Symptom { bug, seen }))
     }
 
     /// Like [`Self::bug`], for a bug that shows only where `applies`.
@@ -205,6 +221,22 @@ mod tests {
         assert_eq!(expectation.miss(&Observations(vec![0, 0xffff_fffe, 3])), None);
         assert_eq!(expectation.miss(&Observations(vec![0, 3, 2])), Some(0xffff_ffff));
         assert_eq!(expectation.wanted_in_words(), "at least 1");
+    }
+
+    #[test]
+    fn room_is_measured_towards_the_bound_that_the_value_approaches() {
+        let observer = Observer::new(1, true);
+        let (small, large) = (observer.observe("a", Shown::Count), observer.observe("b", Shown::Count));
+        small.expect_eq(80, BASIS);
+        small.expect_within(80..=90, BASIS);
+        small.expect_within(70..=110, BASIS);
+        small.expect_within(0..=80, BASIS).ideally(80);
+        small.expect_within(78..=102, BASIS).ideally(88);
+        small.expect_at_least(72, BASIS);
+        large.since(&small).expect_at_least(0, BASIS);
+        let seen = Observations(vec![0, 80, 100]);
+        let rooms: Vec<_> = observer.finish().list.iter().map(|expectation| expectation.room(&seen)).collect();
+        assert_eq!(rooms, [None, Some(100), Some(75), Some(100), Some(20), Some(10), Some(20)]);
     }
 
     #[test]

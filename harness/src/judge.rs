@@ -9,7 +9,7 @@ use pmucheck_profiles::{Field, Pmu};
 
 use crate::plan::Plan;
 use crate::recognition::Recognition;
-use crate::result::{BasisFacts, CaseResult, FieldDifference, Miss, Status};
+use crate::result::{BasisFacts, CaseResult, FieldDifference, Margin, Miss, Status};
 
 /// The result of a variant that was skipped, broke, or ended before its checks.
 pub fn without_run(variant: &Variant, status: Status, reason: impl Into<String>) -> CaseResult {
@@ -26,6 +26,7 @@ fn blank(variant: &Variant, status: Status) -> CaseResult {
         timed_out: false,
         reason: None,
         misses: Vec::new(),
+        margins: Vec::new(),
         configuration: variant.configuration().map(|(name, value)| (name.to_owned(), value)).collect(),
         cpuid: None,
         counters: BTreeMap::new(),
@@ -101,7 +102,22 @@ fn checked(
     if result.status != Status::Fail {
         result.bugs_gone = recognition.bugs_gone(&result.id, &expected.list, observations);
     }
-    CaseResult { checks: expected.list.len() as u32, ..result }
+    CaseResult { checks: expected.list.len() as u32, margins: margins(variant, expected, observations), ..result }
+}
+
+fn margins(variant: &Variant, expected: &Expectations, observations: &Observations) -> Vec<Margin> {
+    let held = expected.list.iter().filter(|check| check.is_judgement() && check.miss(observations).is_none());
+    let margin = |check: &Expectation| Margin {
+        subject: check.subject.clone(),
+        wanted: check.wanted_in_words(),
+        seen: check.shown.value(check.reading.of(observations)),
+        room: check.room(observations),
+    };
+    if !variant.is_crafted() {
+        return held.map(margin).collect();
+    }
+    // Thousands of crafted variants repeat the same measurements on the same silicon.
+    held.min_by_key(|check| check.room(observations).unwrap_or(u8::MAX)).map(margin).into_iter().collect()
 }
 
 fn cpuid_as_read(pmu: &Pmu, observations: &Observations) -> String {
@@ -138,6 +154,7 @@ fn describe(expectation: &Expectation, seen: u64, recognition: Recognition) -> M
         basis: BasisFacts { kind: basis.kind().to_owned(), citation: basis.citation().to_owned() },
         source: Some(expectation.source.to_string()),
         bug: recognition.bug(expectation, seen),
+        errata: expectation.errata.iter().map(|&name| name.to_owned()).collect(),
     }
 }
 

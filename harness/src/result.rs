@@ -37,7 +37,7 @@ pub struct Report {
     /// What keeps the run from vouching for all that it was asked about. Unlike `not_verified`, these bear on the verdict.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gaps: Vec<Gap>,
-    /// New WARN, lockdep and KASAN reports from KVM or perf in the host's kernel log. Any one fails the run.
+    /// New warnings and oopses from KVM or perf in the host's kernel log, and unknown NMIs. Any one fails the run.
     pub kernel_warnings: Vec<String>,
     /// The claim of each case in `results`, by `group.case`.
     pub claims: BTreeMap<String, String>,
@@ -202,6 +202,9 @@ pub struct CaseResult {
     pub reason: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub misses: Vec<Miss>,
+    /// The heuristic and erratum checks that held. A variant with a crafted CPUID keeps only the closest.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub margins: Vec<Margin>,
     /// What sets this variant apart from the profile as it is: crafted CPUID fields, and `emulated`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub configuration: BTreeMap<String, u64>,
@@ -214,6 +217,17 @@ pub struct CaseResult {
     /// The known bugs that this variant would show on this host, and did not.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub bugs_gone: Vec<String>,
+}
+
+/// What a check saw whose bound is a judgement.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Margin {
+    pub subject: String,
+    pub wanted: String,
+    pub seen: String,
+    /// How far `seen` is from missing, in percent. There is none where just one value is wanted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub room: Option<u8>,
 }
 
 /// An expectation that did not hold.
@@ -240,6 +254,9 @@ pub struct Miss {
     pub source: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bug: Option<BugFacts>,
+    /// The errata with which the CPU's vendor tags the counted event.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub errata: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

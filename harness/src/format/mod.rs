@@ -6,6 +6,7 @@ mod html;
 mod json;
 mod junit;
 mod ktap;
+mod margins;
 pub(crate) mod pretty;
 mod test_list;
 mod totals;

@@ -5,9 +5,9 @@ use indexmap::IndexMap;
 
 use super::findings::{self, Finding};
 use super::totals::Totals;
-use super::words;
+use super::{margins, words};
 use crate::gate::{Change, Exit, Reference, Verdict};
-use crate::result::{CaseResult, Status, group_by};
+use crate::result::{BackendKind, CaseResult, Status, group_by};
 use crate::text::{counted, hanging};
 
 const BOLD: Style = Style::new().bold();
@@ -180,6 +180,17 @@ impl Page {
         }
     }
 
+    /// The model's margins say nothing about a host, so a summary leaves them out.
+    fn margins(&mut self, verdict: &Verdict) {
+        if self.layout.detail == Detail::Verbose {
+            self.lists([margins::in_full(verdict.report)]);
+        } else if verdict.report.backend != BackendKind::Model
+            && let Some(line) = margins::in_brief(verdict.report)
+        {
+            self.line(Style::new(), &line);
+        }
+    }
+
     /// Every finding: the first ones in full, and the rest in a line each.
     pub fn findings(&mut self, verdict: &Verdict) {
         let in_full = match self.layout.detail {
@@ -222,6 +233,7 @@ pub(crate) fn render(verdicts: &[Verdict], layout: Layout) -> String {
         if layout.detail != Detail::Brief && !verdict.report.results.is_empty() {
             page.table(&verdict.report.results);
         }
+        page.margins(verdict);
         page.findings(verdict);
         page.lists(changes(verdict));
         // Where nothing was checked, the reasons for the skips are all that there is to tell.

@@ -1,5 +1,7 @@
 //! Wording that all formats share.
 
+use std::collections::BTreeSet;
+
 use pmucheck_cases::Group;
 
 use crate::gate::rule::value_in_words;
@@ -24,6 +26,7 @@ pub(super) enum Label {
     Source,
     Basis,
     Bug,
+    Errata,
     More,
     Cpuid,
     Rerun,
@@ -114,6 +117,11 @@ pub(super) fn detail(report: &Report, result: &CaseResult, misses: &[&Miss]) -> 
         let Miss { basis, bug, .. } = alike[0];
         rows.push((Label::Basis, format!("{}: {}", basis.kind, basis.citation)));
         rows.extend(bug.iter().map(|bug| (Label::Bug, format!("{}: {}\n{}", bug.id, bug.summary, bug.standing))));
+    }
+    let errata: BTreeSet<_> = misses.iter().filter(|miss| miss.bug.is_none()).flat_map(|miss| &miss.errata).collect();
+    if !errata.is_empty() {
+        let names = errata.into_iter().map(String::as_str).collect::<Vec<_>>().join(", ");
+        rows.push((Label::Errata, format!("Intel lists {names} for this event on this CPU; no bound allows for that")));
     }
     if misses.len() > shown.len() {
         rows.push((Label::More, format!("{} more missed; the JSON report has all", misses.len() - shown.len())));

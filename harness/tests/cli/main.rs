@@ -6,6 +6,7 @@ mod files;
 mod folder;
 mod green;
 mod image;
+mod margins;
 mod power;
 mod profiles;
 mod runs;

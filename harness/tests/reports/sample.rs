@@ -40,6 +40,7 @@ pub fn pass(id: &str) -> CaseResult {
         timed_out: false,
         reason: None,
         misses: Vec::new(),
+        margins: Vec::new(),
         configuration: Default::default(),
         cpuid: None,
         counters: Default::default(),
@@ -57,6 +58,7 @@ pub fn miss(subject: &str, bug: Option<&str>) -> Miss {
         seen: "12".into(),
         signature: "12".into(),
         fields: Vec::new(),
+        errata: Vec::new(),
         basis: BasisFacts { kind: "architecture".into(), citation: "SDM 21.2.1.2".into() },
         source: Some("cases/src/counts.rs:42".into()),
         bug: bug.map(|id| BugFacts {

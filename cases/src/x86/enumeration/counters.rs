@@ -56,7 +56,7 @@ fn sparse_counters(pmu: &Pmu, g: &mut Guest) {
         exists_if_enumerated(pmu, g, counter);
         g.try_wrmsr(msr::GLOBAL_CTRL, counter.global_bit()).expect_gp_if(!pmu.has(counter), basis::ENUMERATION);
     }
-    Meter::each_round(pmu, g, Counting::all(pmu, Event::Branches), |g, meter| {
+    Meter::each_round(pmu, g, Counting::everywhere(pmu, Event::Branches).chain(Counting::fixed(pmu)), |g, meter| {
         for count in meter.window(g, workload::everything) {
             if count.counting.event == Event::Branches {
                 count.expect_exact(g, basis::ENUMERATION);

@@ -20,7 +20,9 @@ const FLUSHING_MISSES: Basis = Basis::Heuristic(
 );
 const RANDOM_MISPREDICTS: Basis =
     Basis::Heuristic("no predictor guesses a xorshift generator, and every predictor learns a constant branch");
-const WIDE_MACHINE: Basis = Basis::Heuristic("a core with top-down events has at least two slots per cycle and thread");
+const WIDE_MACHINE: Basis = Basis::Heuristic(
+    "a core with top-down events has at least two slots per cycle and thread, unless leaf 0x23 says one",
+);
 
 /// Core cycles advance, and by more than the instructions of a loop that waits for memory.
 #[case(needs = [event!(CoreCycles, "core_cycles")], sweep = sweep::generations, also_emulated)]
@@ -118,18 +120,23 @@ fn topdown_bad_speculation(pmu: &Pmu, g: &mut Guest) {
     });
 }
 
-/// More slots are bound by the front end among random branches than in a longer loop that waits for memory.
+/// Running code that comes from memory leaves over twice as many slots bound by the front end as reading it does.
 #[case(needs = [event!(TopdownFrontendBound, "topdown_frontend_bound")], sweep = sweep::generations, also_emulated)]
 fn topdown_frontend_bound(pmu: &Pmu, g: &mut Guest) {
-    const RESTEERS: Basis =
-        Basis::Heuristic("each mispredict empties the front end, and no slot is its fault while the back end stalls");
+    const STARVED: Basis = Basis::Heuristic(
+        "P-cores and E-cores both charge a miss in the instruction cache to the front end, and a load's to the back end",
+    );
+    let chain = workload::Chain::new(g);
     on_each_counter(pmu, g, Event::TopdownFrontendBound, |g, meter| {
-        let stalled = count(g, meter, "a loop of cache misses", |g| workload::loads(g, MISSES, true));
-        let random = count(g, meter, "random branches", |g| workload::decisions(g, DECISIONS, true));
-        random
-            .since(&stalled)
-            .named("the count for random branches, less that for cache misses")
-            .expect_at_least(1, RESTEERS);
+        let mut from_memory = |g: &mut Guest, over, walk: fn(workload::Chain, &mut Guest)| {
+            // In a window of its own, because an E-core charges microcode to the front end.
+            meter.window(g, |g| chain.flush(g));
+            count(g, meter, over, |g| walk(chain, g))
+        };
+        let read = from_memory(g, "reading flushed code", workload::Chain::read);
+        let run = from_memory(g, "running flushed code", workload::Chain::run);
+        let margin = g.scaled(&run, 1, 1).since(&read);
+        margin.named("half the count for running flushed code, less that for reading it").expect_at_least(1, STARVED);
     });
 }
 
@@ -212,8 +219,9 @@ fn outnumbers_stalled_cycles(pmu: &Pmu, g: &mut Guest, meter: &mut Meter) {
     };
     let mut meter = Meter::program(pmu, g, pair);
     let counts = meter.window(g, |g| workload::loads(g, MISSES, true));
-    let least = g.scaled(&counts[1].value, 5, 2);
-    let margin = counts[0].value.since(&least).named("the count over cache misses, less 5/4 of the core cycles");
-    margin.expect_at_least(0, WIDE_MACHINE);
+    let quarters = if pmu.has_one_slot_per_cycle() { 3 } else { 5 };
+    let least = g.scaled(&counts[1].value, quarters, 2);
+    let name = format_args!("the count over cache misses, less {quarters}/4 of the core cycles");
+    counts[0].value.since(&least).named(name).expect_at_least(0, WIDE_MACHINE);
     meter.release(g);
 }

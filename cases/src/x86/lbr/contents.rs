@@ -180,7 +180,8 @@ fn branch_types(pmu: &Pmu, g: &mut Guest) {
 #[case(needs = [OFFERED, COUNTS_INSERTS])]
 fn inserts_equal_records(pmu: &Pmu, g: &mut Guest) {
     const PASSES: u32 = 100;
-    let is_filtering = stack(pmu).filters.classes;
+    let filters = stack(pmu).filters;
+    let is_filtering = filters.classes && !filters.jumps_include_calls;
     let config = if is_filtering { LbrConfig::without(BranchClass::Jump) } else { LbrConfig::EVERYTHING };
     let mut lbr = LbrDriver::start(pmu, g, config);
     Meter::each(pmu, g, Counting::everywhere(pmu, Event::LbrInserts), |g, meter, _| {

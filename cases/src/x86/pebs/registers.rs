@@ -36,7 +36,9 @@ fn registers_take_valid_values(pmu: &Pmu, g: &mut Guest) {
         g.wrmsr(register, value);
         g.rdmsr(register).expect_eq(value, SAMPLING);
     }
-    g.try_wrmsr(msr::PEBS_ENABLE, 1u64 << 31).expect_gp(basis::RESERVED_BITS);
+    if let Some(absent) = set_bits((!pmu.general_bits()).into()).last() {
+        g.try_wrmsr(msr::PEBS_ENABLE, 1u64 << absent).expect_gp(basis::RESERVED_BITS);
+    }
     g.try_wrmsr(msr::DS_AREA, 1u64 << 62)
         .expect_gp(Basis::Architecture("Intel SDM vol. 2, WRMSR: canonical addresses"));
 }

@@ -80,7 +80,7 @@ fn amd_indexes_after_the_core(pmu: &Pmu, g: &mut Guest) {
     }
     // With all of the host's core counters, a mediated guest's RDPMC does not exit.
     let is_direct = !g.is_emulated_variant() && pmu.general == g.platform().offer.general;
-    for (index, wanted) in wanted.into_iter().enumerate().skip(6) {
+    for (index, wanted) in wanted.into_iter().enumerate().skip(pmu.general.count.max(6).into()) {
         let read = g.maybe_emulated(|g| g.try_rdpmc(RdpmcSelector::from_bits(index as u32)));
         let is_uncore = index <= (FABRIC.rdpmc_index)(FABRIC.counters.length - 1).into();
         let fault = read.fault.expect_gp_if(wanted.is_none(), basis::RDPMC);

@@ -28,7 +28,9 @@ fn aliases_hold_one_value(pmu: &Pmu, g: &mut Guest) {
             let (alias, value) = (counter_alias(counter), 1 << pmu.width(counter).saturating_sub(2) | 1u64 << 31);
             g.context(format_args!("after WRMSR {alias} = {value:#x}"));
             g.wrmsr(alias, value);
-            g.try_wrmsr(alias, 1u64 << 63).expect_gp(basis::RESERVED_BITS);
+            if pmu.width(counter) < 64 {
+                g.try_wrmsr(alias, 1u64 << 63).expect_gp(basis::RESERVED_BITS);
+            }
             g.rdpmc(counter).expect_eq(value, basis::VERSION_6);
         }
     });

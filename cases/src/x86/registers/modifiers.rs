@@ -9,11 +9,16 @@ const TSX: Need = Need("needs TSX and general counter 2", |pmu| pmu.tsx && pmu.h
 /// A write with good bits and a reserved one raises #GP, and none of it takes effect.
 #[case(needs = [needs::INTEL, needs::GENERAL], sweep = sweep::generations)]
 fn refused_write_changes_nothing(pmu: &Pmu, g: &mut Guest) {
-    const RESERVED: u64 = 1 << 63;
+    // The top bit is reserved in every control but that of a PMU with fixed counter 15.
+    let last_absent = (0..16).rev().find(|&index| !pmu.has(Counter::Fixed(index)));
+    let reserved_in_fixed = last_absent.map(|index| FixedControl::new().with_interrupt(true).at(index));
     let is_control = |register: &Msr| register.layout().is_some();
     for (register, value) in state_registers(pmu).into_iter().filter(|(register, _)| is_control(register)) {
+        let Some(reserved) = (if register == msr::FIXED_CTR_CTRL { reserved_in_fixed } else { Some(1 << 63) }) else {
+            continue;
+        };
         g.wrmsr(register, 0u64);
-        g.try_wrmsr(register, value | RESERVED).expect_gp(basis::RESERVED_BITS);
+        g.try_wrmsr(register, value | reserved).expect_gp(basis::RESERVED_BITS);
         g.rdmsr(register).named(format_args!("{register} after a refused write")).expect_eq(0, basis::RESERVED_BITS);
     }
 }

@@ -80,7 +80,9 @@ fn equality_flag(pmu: &Pmu, g: &mut Guest) {
     });
     meter.release(g);
     let [some, several, one] = &counts[..] else { return g.skip("needs three general counters") };
-    several.value.named("the cycles with at least two instructions").expect_at_least((PASSES / 2).into(), SUM);
+    if !pmu.has_one_slot_per_cycle() {
+        several.value.named("the cycles with at least two instructions").expect_at_least((PASSES / 2).into(), SUM);
+    }
     let rest = g.settle(&some.value.since(&several.value)).named("those with at least one, less those with two");
     let margin = g.constant((PASSES / 16).into());
     expect_close(g, &one.value.named("the cycles with exactly one instruction"), &rest, &margin, SUM);

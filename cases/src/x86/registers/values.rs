@@ -32,8 +32,7 @@ fn counters_hold_every_bit(pmu: &Pmu, g: &mut Guest) {
 /// A legacy write takes the low 32 bits and sign-extends them to the counter's width.
 #[case(needs = [needs::INTEL, needs::GENERAL], sweep = sweep::generations)]
 fn legacy_write_sign_extends(pmu: &Pmu, g: &mut Guest) {
-    for counter in pmu.general_counters() {
-        let register = msr::PMC.at(counter.index());
+    for (counter, register) in legacy_counters(pmu) {
         for value in [0x1234_8000_0000_u64, 0xffff_ff01_2345_6789, 0x7fff_ffff, 0xffff_ffff, 1 << 32] {
             let extended = i64::from(value as i32) as u64 & pmu.maximum(counter);
             g.context(format_args!("after WRMSR {register} = {value:#x}"));
@@ -83,7 +82,8 @@ fn fixed_write_too_wide(pmu: &Pmu, g: &mut Guest) {
 fn crafted_width_is_honoured(pmu: &Pmu, g: &mut Guest) {
     for counter in pmu.counters() {
         let (all_ones, hardware) = (pmu.maximum(counter), g.platform().offer.maximum(counter));
-        let register = if counter.is_fixed() { pmu.counter_msr(counter) } else { msr::PMC.at(counter.index()) };
+        let legacy = if counter.is_fixed() { None } else { msr::PMC.get(counter.index()) };
+        let register = legacy.unwrap_or(pmu.counter_msr(counter));
         g.context(format_args!("after all ones were written to {register}"));
         g.wrmsr(register, all_ones);
         g.rdpmc(counter).expect_eq(all_ones, basis::RDPMC);
@@ -102,7 +102,7 @@ fn count_carries_across_bits(pmu: &Pmu, g: &mut Guest) {
         let register = pmu.counter_msr(counter);
         let bits =
             if msr::PMC.index_of(register).is_some() { vec![31] } else { vec![31, 32, pmu.width(counter).max(32) - 1] };
-        for start in bits.into_iter().map(|bit| (1 << bit) - 10) {
+        for start in bits.into_iter().filter(|&bit| bit < pmu.width(counter)).map(|bit| (1 << bit) - 10) {
             g.wrmsr(register, start);
             let tally = meter.run(g, |g| workload::spin_maybe_emulated(g, 5))[0];
             let end = start + tally.instructions;
@@ -134,7 +134,8 @@ fn write_replaces_running_count(pmu: &Pmu, g: &mut Guest) {
         // Whether the write counts itself, before or after it takes effect, is not defined.
         let (least, itself) = (WRITTEN + tally.of(event), u64::from(event == Event::Instructions));
         let value = g.rdpmc(counter).named(format_args!("the counter, set to {WRITTEN:#x} while it ran"));
-        value.expect_within(least - itself..=least + itself + allowance(g, event, tally), basis::COUNTER_WRITES);
+        let most = least + itself + allowance(g, event, tally);
+        value.expect_within(least - itself..=most, basis::COUNTER_WRITES).ideally(least);
     });
 }
 

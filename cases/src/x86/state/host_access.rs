@@ -8,8 +8,7 @@ fn msr_list_covers_the_pmu(pmu: &Pmu, g: &mut Guest) {
     let status = pmu.has_global_registers().then(|| pmu.global_status_msr());
     let capabilities = pmu.capabilities.map(|_| msr::PERF_CAPABILITIES);
     for register in state_registers(pmu).into_iter().map(|(register, _)| register).chain(status).chain(capabilities) {
-        let listed_as = msr::A_PMC.index_of(register).map_or(register, |index| msr::PMC.at(index));
-        g.host_before_run().is_msr_listed(listed_as).expect_answer(true, basis::SAVE_AND_RESTORE);
+        g.host_before_run().is_msr_listed(listed_alias(register)).expect_answer(true, basis::SAVE_AND_RESTORE);
     }
 }
 
@@ -84,10 +83,10 @@ fn host_write_starts_counter(pmu: &Pmu, g: &mut Guest) {
 /// The host's write to a legacy counter register keeps all its bits, so that a restore does not change the count.
 #[case(needs = [needs::INTEL, needs::GENERAL], sweep = sweep::generations)]
 fn host_write_is_not_sign_extended(pmu: &Pmu, g: &mut Guest) {
-    for counter in pmu.general_counters() {
+    for (counter, register) in legacy_counters(pmu) {
         for value in [0x8000_0000, 0x12_7fff_ffff & pmu.maximum(counter)] {
             g.context(format_args!("after the host wrote {value:#x}"));
-            g.host().set_msr(msr::PMC.at(counter.index()), value).expect_accepted(basis::SAVE_AND_RESTORE);
+            g.host().set_msr(register, value).expect_accepted(basis::SAVE_AND_RESTORE);
             g.rdpmc(counter).expect_eq(value, basis::SAVE_AND_RESTORE);
         }
     }

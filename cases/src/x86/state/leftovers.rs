@@ -6,8 +6,7 @@ use crate::x86::support::*;
 #[case(needs = [needs::INTEL], only_on = sweep::least_counters)]
 fn absent_listed_registers_hold_zero(pmu: &Pmu, g: &mut Guest) {
     let listed_for = |pmu: &Pmu| -> Vec<Msr> {
-        let as_listed = |register| msr::A_PMC.index_of(register).map_or(register, |index| msr::PMC.at(index));
-        state_registers(pmu).into_iter().map(|(register, _)| as_listed(register)).collect()
+        state_registers(pmu).into_iter().map(|(register, _)| listed_alias(register)).collect()
     };
     let present = listed_for(pmu);
     for register in listed_for(&g.platform().offer).into_iter().filter(|register| !present.contains(register)) {

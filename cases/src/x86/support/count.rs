@@ -67,7 +67,7 @@ impl Count {
     pub fn expect_exact(&self, g: &mut Guest, basis: Basis) -> Exact {
         let event = self.counting.event;
         let (wanted, slack) = (self.tally.of(event), allowance(g, event, self.tally));
-        let check = self.value.expect_within(wanted..=wanted + slack, basis);
+        let check = self.value.expect_within(wanted..=wanted + slack, basis).naming_errata(self.errata(g));
         let control = match &self.control {
             Some(control) if slack > 0 => control,
             _ => return Exact { check, wanted, slack },
@@ -78,7 +78,11 @@ impl Count {
         let overcount = g.smallest(&[overcount, self.value.clone()]);
         let corrected = self.value.since(&overcount).named(format_args!("{}, less what exits add", self.value.name()));
         let slack = self.jitter(g);
-        Exact { check: corrected.expect_within(0..=wanted + slack, basis::OVERCOUNT_ERRATUM), wanted, slack }
+        Exact {
+            check: corrected.expect_within(0..=wanted + slack, basis::OVERCOUNT_ERRATUM).ideally(wanted),
+            wanted,
+            slack,
+        }
     }
 
     /// Expects the exact count where the event has one, and otherwise that the counter has moved.
@@ -107,7 +111,13 @@ impl Count {
         };
         this.since(&other)
             .named(format_args!("{}, beyond a shorter window", self.value.name()))
-            .expect_within(range, basis);
+            .expect_within(range, basis)
+            .ideally(wanted)
+            .naming_errata(self.errata(g));
+    }
+
+    fn errata(&self, g: &Guest) -> &'static [&'static str] {
+        pmucheck_profiles::Errata::tagged(&g.platform().offer, self.counting.event, self.counting.counter)
     }
 
     /// AMD counts each VMRUN. Intel's erratum only says that an exit may count, so two windows can differ.

@@ -91,6 +91,17 @@ pub fn counter_alias(counter: Counter) -> Msr {
     if counter.is_fixed() { msr::V6_FIXED_CTR } else { msr::V6_GP_CTR }.at(counter.index())
 }
 
+/// Intel's general counters that have a legacy register, each with it. The later ones have only their version 6 alias.
+pub fn legacy_counters(pmu: &Pmu) -> impl Iterator<Item = (Counter, Msr)> {
+    pmu.general_counters().filter_map(|counter| Some((counter, msr::PMC.get(counter.index())?)))
+}
+
+/// The oldest of Intel's addresses for `register`, which is the one that KVM_GET_MSR_INDEX_LIST has.
+pub fn listed_alias(register: Msr) -> Msr {
+    let aliases = [(msr::A_PMC, msr::PMC), (msr::V6_GP_CTR, msr::PMC), (msr::V6_GP_CFG_A, msr::PERFEVTSEL)];
+    aliases.iter().find_map(|(newer, oldest)| oldest.get(newer.index_of(register)?)).unwrap_or(register)
+}
+
 /// Gives each counter its [`distinct_value`].
 pub fn fill_counters(pmu: &Pmu, g: &mut Guest) {
     pmu.counters().for_each(|counter| g.wrmsr(pmu.counter_msr(counter), distinct_value(pmu, counter)));

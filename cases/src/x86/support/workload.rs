@@ -77,6 +77,53 @@ pub fn decisions(g: &mut Guest, passes: u32, random: bool) {
     });
 }
 
+/// Cache lines that each hold a jump to the next, in an order that no prefetcher follows. Once they are flushed,
+/// running them starves instruction fetch, and reading them waits as long for data.
+#[derive(Clone, Copy)]
+pub struct Chain {
+    first: u32,
+}
+
+impl Chain {
+    const LINES: u32 = 512;
+    const LINE_BYTES: u32 = 64;
+    const JUMP_BYTES: u32 = 5;
+
+    pub fn new(g: &mut Guest) -> Self {
+        const JMP: u8 = 0xe9;
+        const RET: u8 = 0xc3;
+        const INT3: u8 = 0xcc;
+        let mut lines = vec![[INT3; Self::LINE_BYTES as usize]; Self::LINES as usize];
+        for (index, line) in (0..).zip(&mut lines) {
+            // This congruential generator visits every line before it comes back to the first.
+            let next: u32 = (141 * index + 1) % Self::LINES;
+            let distance = (next * Self::LINE_BYTES).wrapping_sub(index * Self::LINE_BYTES + Self::JUMP_BYTES);
+            line[0] = if next == 0 { RET } else { JMP };
+            line[1..Self::JUMP_BYTES as usize].copy_from_slice(&distance.to_le_bytes());
+        }
+        Self { first: g.data(lines.as_flattened(), Self::LINE_BYTES as usize) as u32 }
+    }
+
+    pub fn flush(self, g: &mut Guest) {
+        g.asm(|a| a.mov(eax, self.first));
+        g.repeat(Self::LINES, |g| g.asm(|a| a.clflush(byte_ptr(rax)).and_then(|()| a.add(eax, Self::LINE_BYTES))));
+        g.asm(|a| a.mfence());
+    }
+
+    /// The tally leaves out the jumps.
+    pub fn run(self, g: &mut Guest) {
+        g.asm(|a| a.call(u64::from(self.first)));
+    }
+
+    /// Follows the jumps by loading their displacements.
+    pub fn read(self, g: &mut Guest) {
+        g.asm(|a| a.mov(eax, self.first));
+        g.repeat(Self::LINES, |g| {
+            g.asm(|a| a.add(eax, dword_ptr(rax + 1)).and_then(|()| a.add(eax, Self::JUMP_BYTES)))
+        });
+    }
+}
+
 /// Cache misses and mispredicts: some of every event but LBR inserts. Only its branches are tallied exactly.
 pub fn everything(g: &mut Guest) {
     mixed(g, 20);

@@ -196,11 +196,18 @@ impl Pipeline {
 
     #[inline]
     pub fn access(&mut self, address: u64) {
-        let (word, bit) = self.line(address);
-        if *word & bit != 0 {
-            *word &= !bit;
+        if self.fill(address) {
             self.misses = 1;
         }
+    }
+
+    /// Brings a line into the cache, and returns whether it came from memory.
+    #[inline]
+    fn fill(&mut self, address: u64) -> bool {
+        let (word, bit) = self.line(address);
+        let was_flushed = *word & bit != 0;
+        *word &= !bit;
+        was_flushed
     }
 
     /// Ends the open cycle, if there is one, and returns it. Its free slots are the front end's.
@@ -218,6 +225,7 @@ impl Pipeline {
             retired.branch.is_some_and(|branch| self.mispredicts(branch) | std::mem::take(&mut self.forgetful));
         self.mispredicted = mispredicted;
         let (flushes, misses) = (std::mem::take(&mut self.flushes), std::mem::take(&mut self.misses));
+        let target_misses = retired.branch.is_some_and(|branch| branch.taken && self.fill(branch.to));
         let mut recorder = Recorder { width: self.width, open: &mut self.open, total, closed };
         if std::mem::take(&mut self.empty) {
             recorder.stall(Event::TopdownFrontendBound, REFILL_CYCLES);
@@ -259,6 +267,9 @@ impl Pipeline {
             }
         } else if used == self.width || retired.work == Work::Serializing {
             recorder.close(Event::TopdownBackendBound);
+        }
+        if target_misses {
+            recorder.stall(Event::TopdownFrontendBound, MISS_CYCLES);
         }
         total[Event::TopdownSlots] = total[Event::CoreCycles] * self.width;
         total[Event::ReferenceCycles] = retired.ticks.unwrap_or_else(|| self.ticks(total[Event::CoreCycles]));

@@ -121,7 +121,8 @@ impl Silicon {
             };
         }
         match u8::try_from(ecx).ok()? {
-            index @ 0..6 => counter(Counter::General(index)),
+            // No part has a seventh core counter. KVM would give it its own index, ahead of the data fabric's.
+            index if index < 6 || self.rules.has(Counter::General(index)) => counter(Counter::General(index)),
             index @ 6..10 => self.rdmsr(msr::AMD_DF_CTR.at(index - 6)).ok(),
             index @ 10..16 => self.rdmsr(msr::AMD_L3_CTR.at(index - 10)).ok(),
             index @ 16..28 => self.rdmsr(msr::AMD_DF_CTR.at(index - 12)).ok(),
