@@ -1,9 +1,10 @@
 //! What holds for all cases: where they lie, what they are called, and which lines their expectations name.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use pmucheck_cases::{Target, Tier, Variant, bugs, cases, is_bitmap, power, x86};
 use pmucheck_guest::x86::{Platform, Services};
+use pmucheck_guest::{Expectation, Shown, Slot};
 use pmucheck_profiles::Profile;
 
 /// A built-in profile, on a host that can do everything.
@@ -47,6 +48,30 @@ fn each_expectation_names_a_line_in_the_file_of_its_case() {
             }
         }
     }
+}
+
+/// Whether any count or register that a PMU could really give lies outside the wanted range.
+fn can_miss(Expectation { reading, wanted, shown, .. }: &Expectation) -> bool {
+    // A counter only rises, so only the difference between two separate values can be negative.
+    let can_be_negative = reading.minus != Slot::ZERO && reading.mask == u64::MAX;
+    let largest = match *shown {
+        Shown::YES_OR_NO => 1,
+        Shown::Count if !can_be_negative => (reading.mask >> 1).min((1 << 39) - 1),
+        _ => reading.mask,
+    };
+    reading.slot != reading.minus && (*wanted.start() > 0 || *wanted.end() < largest)
+}
+
+#[test]
+fn each_expectation_can_miss() {
+    let mut idle = BTreeSet::new();
+    for target in ["all-events", "yonah", "haswell", "clearwater-forest", "zen5", "power10"].map(target) {
+        for payload in variants(&target, Tier::Quick).flat_map(|variant| variant.payload(&target)) {
+            let list = payload.expectations().list.iter();
+            idle.extend(list.filter(|it| !can_miss(it)).map(|it| format!("{}: {}", it.source, it.subject)));
+        }
+    }
+    assert!(idle.is_empty(), "nothing can miss these: {idle:#?}");
 }
 
 #[test]

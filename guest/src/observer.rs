@@ -18,6 +18,8 @@ pub struct Expectations {
     pub list: Vec<Expectation>,
     /// What the case had to leave out here, and how to get it.
     pub not_verified: Vec<String>,
+    /// The feature that the case is about, if it can only check that this PMU lacks it.
+    pub absent: Option<String>,
 }
 
 #[derive(Default)]
@@ -57,6 +59,10 @@ impl Observer {
         if !notes.contains(&note) {
             notes.push(note);
         }
+    }
+
+    pub fn absent(&self, feature: impl Display) {
+        self.0.borrow_mut().expectations.absent = Some(feature.to_string());
     }
 
     pub fn finish(self) -> Expectations {

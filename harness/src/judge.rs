@@ -97,6 +97,9 @@ fn checked(
         result.status = result.status.max(status);
         result.misses.extend(miss);
     }
+    if result.status == Status::Pass {
+        result.absent.clone_from(&expected.absent);
+    }
     result.counters = counters.into_iter().map(|(counter, status)| (counter.to_string(), status)).collect();
     // A counter that is dead shows no bug either.
     if result.status != Status::Fail {

@@ -341,6 +341,11 @@ impl CaseResult {
         Some(first.into_iter().chain(rest).collect())
     }
 
+    /// Whether it says more about a PMU than that a feature is absent.
+    pub fn saw_the_pmu(&self) -> bool {
+        self.needs_pmu && self.was_checked() && self.absent.is_none()
+    }
+
     /// Whether it says something about the backend.
     pub fn was_checked(&self) -> bool {
         self.status == Status::Fail || (self.checks > 0 && matches!(self.status, Status::Pass | Status::Known))

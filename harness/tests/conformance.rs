@@ -40,7 +40,11 @@ impl Place {
         report.rerun = format!("cargo run -- run --backend {} --profile {}", report.backend, self.profile);
         keep_options(&mut report, false, self.baseline.as_ref().map(|(path, baseline)| (path.as_path(), baseline)))?;
         let verdict = verdict_on(&report)?;
-        Ok((verdict.exit(), String::from_utf8(Format::Pretty.render(&[verdict])?)?))
+        // To find its feature cleanly absent is all that such a case can do here.
+        let is_absent = report.results.iter().any(|result| result.absent.is_some())
+            && report.gaps.iter().all(|gap| gap.kind.can_be_accepted());
+        let exit = if is_absent && verdict.exit() == Exit::NothingChecked { Exit::Pass } else { verdict.exit() };
+        Ok((exit, String::from_utf8(Format::Pretty.render(&[verdict])?)?))
     }
 
     /// Nextest shows a skip at run time as a pass, so what cannot run is marked while listing.

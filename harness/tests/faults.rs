@@ -148,6 +148,32 @@ fn a_case_that_the_model_cannot_run_cites_a_failing_run() {
     );
 }
 
+/// A dead counter meets any claim that a counter stands still, so such a case needs `expect_alive` as its control.
+#[test]
+fn no_case_about_counting_passes_on_dead_counters() {
+    const GROUPS: [Group; 5] = [Group::Events, Group::Rings, Group::Overflow, Group::Filter, Group::Isolation];
+    const COUNT_NOTHING: [&str; 3] =
+        ["filter.bad_masked_entries_are_refused", "filter.msr_filter_denies_reads", "filter.msr_filter_denies_writes"];
+    const FURTHER: [&str; 4] = [
+        "enumeration.later_fixed_counters_match_general_ones",
+        "registers.high_counter_mask_bits",
+        "registers.interrupt_bit_starts_no_fixed_counter",
+        "registers.emulated_branches_reach_no_other_event",
+    ];
+    let mut suite = Suite::new(model::DEFAULT_CPU, Tier::Quick);
+    let model = suite.model(Options { fault: Fault::named("all-counters-dead"), ..Options::default() });
+    let (mut dead, mut passed) = (start(&model), Vec::new());
+    for case in x86_cases() {
+        let id = case.to_string();
+        if GROUPS.contains(&case.group) && !COUNT_NOTHING.contains(&&*id) || FURTHER.contains(&&*id) {
+            // The emulated variant comes last. It is the shorter one, and has the fewer checks.
+            let result = suite.variants(&model, case).last().map(|variant| suite.run(&mut dead, variant));
+            passed.extend(result.filter(|result| result.status == Status::Pass).map(|result| result.id));
+        }
+    }
+    assert_eq!(passed, [""; 0], "these need a control that shows the counter alive");
+}
+
 #[test]
 fn each_fault_has_a_name_of_its_own() {
     let mut names = BTreeSet::new();

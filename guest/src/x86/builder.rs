@@ -117,6 +117,11 @@ impl<'a> Guest<'a> {
         self.observer.not_verified(what_and_how);
     }
 
+    /// States that this PMU lacks the feature that the case is about. A pass is then shown as `absent`.
+    pub fn absent(&mut self, feature: impl Display) {
+        self.observer.absent(feature);
+    }
+
     /// Says what is going on, for the messages of all expectations up to the next call.
     pub fn context(&mut self, context: impl Display) {
         self.observer.set_context(context);

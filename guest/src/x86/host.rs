@@ -130,6 +130,10 @@ impl Host<'_, '_> {
         self.step(Step::Nothing);
     }
 
+    pub fn work(mut self) {
+        self.step(Step::Work);
+    }
+
     pub fn get_msr(mut self, msr: Msr) -> HostRead {
         let value = self.guest.variable("", Shown::Bits(msr.layout()));
         let access = self.step_to_accept(|accepted| Step::GetMsr { msr, accepted, value: value.slot() });

@@ -94,6 +94,8 @@ pub struct Peer {
 pub enum Step {
     /// Only an exit to user space.
     Nothing,
+    /// The vCPU's thread is busy in user space for 2 ms.
+    Work,
     GetMsr {
         msr: Msr,
         accepted: Slot,
@@ -142,6 +144,7 @@ impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Nothing => write!(f, "an exit to user space"),
+            Self::Work => write!(f, "2 ms of work in user space, on the vCPU's thread"),
             Self::GetMsr { msr, .. } => write!(f, "KVM_GET_MSRS of {msr}"),
             Self::SetMsr { msr, value, .. } => write!(f, "KVM_SET_MSRS of {msr} = {value:#x}"),
             Self::IsMsrListed { msr, .. } => write!(f, "whether KVM_GET_MSR_INDEX_LIST has {msr}"),

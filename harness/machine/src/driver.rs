@@ -1,5 +1,7 @@
 //! Runs one payload on a machine: answers its hypercalls and carries out its host steps.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, bail, ensure};
 use pmucheck_guest::x86::layout::{RESULTS, address_of};
 use pmucheck_guest::x86::protocol::{EXCEPTION_ADDRESS, Hypercall};
@@ -102,6 +104,7 @@ impl Driver<'_> {
                 (refused, self.migrate(cpu, unlisted)?.map_or(0, |msr| msr.0.into()))
             }
             Step::Nothing => return Ok(Then::Resume),
+            Step::Work => return machine.work(vcpu, Duration::from_millis(2)).map(|()| Then::Resume),
             Step::SetMsrFilter(filter) => return machine.set_msr_filter(vm, filter).map(|()| Then::Resume),
             Step::MoveToOtherCpu => return machine.move_to_other_cpu(vcpu).map(|()| Then::Resume),
             Step::End(peer) => {

@@ -1,5 +1,7 @@
 //! What a hypervisor must provide to run payloads. The operations are KVM's, and a refusal is a value.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use pmucheck_guest::x86::{Errno, EventFilter, MsrFilter, Payload, Start};
 use pmucheck_profiles::{Msr, Pmu};
@@ -47,6 +49,8 @@ pub trait Machine {
     /// No MSR of the PMU is copied, and `from` does not run again.
     fn copy_cpu_state(&mut self, from: Vcpu, to: Vcpu) -> Result<()>;
     fn move_to_other_cpu(&mut self, vcpu: Vcpu) -> Result<()>;
+    /// Keeps the vCPU's host thread busy in user space.
+    fn work(&mut self, vcpu: Vcpu, time: Duration) -> Result<()>;
     /// Ends the host thread of a vCPU that will not run again, where it has one.
     fn end_vcpu(&mut self, _vcpu: Vcpu) {}
 

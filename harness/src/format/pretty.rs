@@ -4,7 +4,7 @@ use anstyle::{AnsiColor, Style};
 use indexmap::IndexMap;
 
 use super::findings::{self, Finding};
-use super::totals::Totals;
+use super::totals::{Badge, Totals};
 use super::{margins, words};
 use crate::gate::{Change, Exit, Reference, Verdict};
 use crate::result::{BackendKind, CaseResult, Status, group_by};
@@ -33,12 +33,13 @@ impl Layout {
     pub const DOCUMENT: Self = Self { detail: Detail::Verbose, colour: false, width: None };
 }
 
-fn style_of(status: Status) -> Style {
-    match status {
-        Status::Pass => AnsiColor::Green.on_default(),
-        Status::Known => AnsiColor::Yellow.on_default(),
-        Status::Fail | Status::Error => AnsiColor::Red.on_default().bold(),
-        Status::Skip => Style::new().dimmed(),
+fn style_of(badge: impl Into<Badge>) -> Style {
+    match badge.into() {
+        Badge::Pass => AnsiColor::Green.on_default(),
+        Badge::Absent => AnsiColor::Cyan.on_default(),
+        Badge::Known => AnsiColor::Yellow.on_default(),
+        Badge::Fail | Badge::Error => AnsiColor::Red.on_default().bold(),
+        Badge::Skip => Style::new().dimmed(),
     }
 }
 
@@ -85,24 +86,45 @@ fn skips<'a>(verdict: &Verdict<'a>) -> IndexMap<&'a str, Vec<&'a CaseResult>> {
     group_by(skipped.map(|(result, _)| result), |result| result.reason.as_deref().unwrap_or_default())
 }
 
+/// The features that were found absent, each with the cases that found it so. A case that saw its feature work in one
+/// variant is left out: the others only hid it behind a crafted CPUID.
+fn absences<'a>(verdict: &Verdict<'a>) -> IndexMap<&'a str, Vec<&'a str>> {
+    let mut absences = IndexMap::<_, Vec<_>>::new();
+    for (case, results) in group_by(&verdict.report.results, CaseResult::case) {
+        // The variant for the profile as it is comes first.
+        if let Some(feature) = results.iter().find_map(|result| result.absent.as_deref())
+            && !results.iter().any(|result| Badge::of(result) == Badge::Pass)
+        {
+            absences.entry(feature).or_default().push(case);
+        }
+    }
+    absences
+}
+
 /// What a green run does not vouch for.
-pub(super) fn gaps(verdict: &Verdict) -> [List; 3] {
+pub(super) fn gaps(verdict: &Verdict) -> [List; 4] {
+    let absent = absences(verdict).into_iter().map(|(feature, cases)| format!("{feature}: {}", cases.join(", ")));
     let skipped = skips(verdict)
         .into_iter()
         .map(|(reason, results)| format!("{reason}: {}", findings::extent(results.into_iter())));
     [
         ("Known in the newest KVM".to_owned(), in_brief(&findings::known(verdict))),
+        ("Cleanly absent".to_owned(), absent.collect()),
         ("Skipped".to_owned(), skipped.collect()),
         ("Not verified".to_owned(), verdict.report.not_verified.iter().chain(&verdict.notes).cloned().collect()),
     ]
 }
 
-/// The [`gaps`] in a few lines: known bugs are only named, and skips only counted.
+/// The [`gaps`] in a few lines: known bugs and absent features are only named, and skips only counted.
 fn gaps_in_brief(verdict: &Verdict) -> List {
     let (known, skips, mut items) = (findings::known(verdict), skips(verdict), Vec::new());
     if !known.is_empty() {
         let ids: Vec<_> = known.iter().filter_map(Finding::bug).map(|bug| bug.id.as_str()).collect();
         items.push(format!("known in the newest KVM: {}", ids.join(", ")));
+    }
+    let absent = Vec::from_iter(absences(verdict).into_keys());
+    if !absent.is_empty() {
+        items.push(format!("cleanly absent: {}", absent.join(", ")));
     }
     if !skips.is_empty() {
         let variants = counted(skips.values().map(Vec::len).sum(), "variant");
@@ -115,7 +137,7 @@ fn gaps_in_brief(verdict: &Verdict) -> List {
 
 pub(super) fn totals(verdict: &Verdict) -> String {
     let results = &verdict.report.results;
-    let totals: Totals = results.iter().map(|result| result.status).collect();
+    let totals = Totals::of(results);
     let checks = results.iter().map(|result| result.checks as usize).sum();
     let partial = if verdict.report.interrupted { ", interrupted" } else { "" };
     format!("{totals}; {} in {:.1} s{partial}", counted(checks, "check"), verdict.report.seconds)
@@ -174,9 +196,9 @@ impl Page {
         let width = rows.iter().map(|(name, _)| name.len()).max().unwrap_or_default();
         self.gap();
         for (name, results) in rows {
-            let totals: Totals = results.iter().map(|result| result.status).collect();
-            let (status, style) = (totals.worst(), style_of(totals.worst()));
-            self.text += &format!("  {style}{status:<5}{style:#}  {name:<width$}  {totals}\n");
+            let totals = Totals::of(results);
+            let (badge, style) = (totals.worst(), style_of(totals.worst()));
+            self.text += &format!("  {style}{badge:<6}{style:#}  {name:<width$}  {totals}\n");
         }
     }
 

@@ -43,8 +43,9 @@ pub(super) fn tests_of<'a>(verdict: &Verdict<'a>) -> Vec<Test<'a>> {
         let (status, reason) = match result.status {
             Status::Error => (TestStatus::Error, words::headline(result, change)),
             _ if change.is_red() => (TestStatus::Failure, words::headline(result, change)),
-            Status::Pass => (TestStatus::Pass, String::new()),
-            Status::Skip => (TestStatus::Skip, words::headline(result, change)),
+            Status::Pass if result.absent.is_none() => (TestStatus::Pass, String::new()),
+            // Neither format has a status for an absent feature, and a pass would read as one that works.
+            Status::Pass | Status::Skip => (TestStatus::Skip, words::headline(result, change)),
             Status::Fail if *change == Change::Unrecorded => {
                 (TestStatus::ExpectedFailure, "new in pmucheck since the baseline".to_owned())
             }

@@ -87,7 +87,8 @@ pub(super) fn headline(result: &CaseResult, change: &Change) -> String {
     let miss = result.misses.iter().enumerate().min_by_key(|(index, miss)| {
         (matches!(change, Change::Different { fresh } if !fresh.contains(index)), miss.is_known())
     });
-    let cause = result.reason.clone().or(miss.map(|(_, miss)| miss_in_words(miss)));
+    let absent = result.absent.as_ref().map(|feature| format!("cleanly absent: {feature}"));
+    let cause = result.reason.clone().or(miss.map(|(_, miss)| miss_in_words(miss))).or(absent);
     let parts = [if change.is_red() { change.in_words(result.status) } else { None }, cause];
     one_line(&parts.into_iter().flatten().collect::<Vec<_>>().join(": "))
 }

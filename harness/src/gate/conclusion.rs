@@ -110,6 +110,8 @@ impl Verdict<'_> {
         } else if need_pmu.peek().is_some() && !need_pmu.any(CaseResult::was_checked) {
             let hint = if self.report.backend == BackendKind::Kvm { "; `pmucheck doctor` says more" } else { "" };
             Some(format!("cases that need a PMU were selected, and none of them could run{hint}"))
+        } else if results.iter().any(|result| result.needs_pmu) && !results.iter().any(CaseResult::saw_the_pmu) {
+            Some("the cases that need a PMU only found features absent".to_owned())
         } else if !results.iter().any(CaseResult::was_checked) {
             Some("no expectation was evaluated".to_owned())
         } else if self.new_gaps.iter().any(|gap| gap.kind == GapKind::NotOffered) {

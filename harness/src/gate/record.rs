@@ -22,7 +22,7 @@ fn check_fit(run: &Report) -> Result<()> {
     }
     let mut need_pmu = run.results.iter().filter(|result| result.needs_pmu).peekable();
     ensure!(
-        need_pmu.peek().is_none() || need_pmu.any(CaseResult::was_checked),
+        need_pmu.peek().is_none() || need_pmu.any(CaseResult::saw_the_pmu),
         "the run on {setup} saw no counting, so it cannot be a baseline: no case that needs a PMU could run"
     );
     if let Some(broken) = run.results.iter().find(|result| result.status == Status::Error) {

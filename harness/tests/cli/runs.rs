@@ -18,7 +18,7 @@ fn results(arguments: &str) -> Vec<Value> {
 #[case("run --backend model Events::Branches", 0, "says nothing about")]
 #[case("run --backend model events.branches --fault enter-leave-counted-as-branches", 1, "fixed in Linux 6.18")]
 #[case("run --backend model --profile none events --tier quick", 4, "the profile has none")]
-#[case("run --backend model --profile none", 0, "1 passed")]
+#[case("run --backend model --profile none", 0, "1 absent")]
 #[case("run --backend model --profile none disabled", 0, "PASS")]
 #[case("run --backend model --cpu zen4 --profile haswell events", 4, "the profile's vendor")]
 #[case("run --backend model --profile clearwater-forest events.topdown_slots", 4, "needs the event topdown_slots")]

@@ -89,6 +89,36 @@ fn each_miss_is_followed_by_its_source_which_splits_no_finding() {
     assert_has(&text, &["gp1: wanted 10, saw 12\n  source a.rs:1\n", "gp2: wanted 10, saw 12\n  source a.rs:2\n"]);
 }
 
+fn absent(id: &str, feature: &str) -> CaseResult {
+    CaseResult { absent: Some(feature.into()), counters: [("gp0".into(), Status::Pass)].into(), ..pass(id) }
+}
+
+#[test]
+fn no_format_shows_an_absent_feature_as_one_that_works() {
+    let report = run([absent("events.inserts.native", "LBR"), pass("a.b.base"), absent("a.b.v1", "AnyThread")]);
+    let pretty = render(Format::Pretty, &report);
+    assert_has(
+        &pretty,
+        &["absent  events.inserts  1 absent", "pass    a ", "1 passed, 2 absent;", "LBR: events.inserts"],
+    );
+    assert!(!pretty.contains("AnyThread"), "another variant saw it work:\n{pretty}");
+    assert_has(&render(Format::Ktap, &report), &["ok 1 events.inserts.native # SKIP cleanly absent: LBR\n"]);
+    assert_has(&render(Format::Junit, &report), &["<skipped message=\"cleanly absent: LBR\"", "skipped=\"1\""]);
+    let cell = "<td class=absent title='1 absent'>absent</td>";
+    assert_has(&render(Format::Html, &report), &[&format!("inserts</th>{cell}{cell}"), "badge absent"]);
+    let both = Format::Html.render(&[&report, &report].map(|report| Verdict::new(report, false, None))).unwrap();
+    assert_has(&String::from_utf8(both).unwrap(), &[&format!("events.inserts</th>{cell}{cell}")]);
+}
+
+#[test]
+fn a_run_that_only_found_features_absent_is_not_green() {
+    let report = run([absent("events.inserts.native", "LBR"), ended("a.b.c", Status::Skip, "no LBR")]);
+    assert_has(
+        &render(Format::Pretty, &report),
+        &["NOT CHECKED: the cases that need a PMU only found features absent"],
+    );
+}
+
 #[test]
 fn every_format_says_what_a_green_run_leaves_open() {
     let mut report = run([pass("a.b.c"), known("a.b.d", "lost_status"), ended("a.b.e", Status::Skip, "no LBR")]);

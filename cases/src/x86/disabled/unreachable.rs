@@ -4,6 +4,7 @@ use pmucheck_profiles::Vendor;
 
 use crate::x86::support::*;
 
+const THE_PMU: &str = "the PMU";
 const RDPMC_STILL_WORKS: &str = "Linux 6.1 in the lab on zen4, unchanged, with kvm.enable_pmu=0";
 
 /// A guest that is given no PMU, by the host's `enable_pmu=N`, by its VMM or by the profile, can reach no counter.
@@ -13,6 +14,7 @@ const RDPMC_STILL_WORKS: &str = "Linux 6.1 in the lab on zen4, unchanged, with k
     seen_to_fail = RDPMC_STILL_WORKS
 )]
 fn no_pmu(pmu: &Pmu, g: &mut Guest) {
+    g.absent(THE_PMU);
     // AMD's CPUID cannot hide the legacy counters, so a VMM has to ask for this.
     if !pmu.is_intel() && g.platform().offer.exists() && g.platform().services.host_steps {
         g.with_pmu_disabled();
@@ -68,6 +70,10 @@ fn amd_listed_msrs_can_be_restored_without_pmu(_: &Pmu, g: &mut Guest) {
 fn expect_no_counter(pmu: &Pmu, g: &mut Guest) {
     const OFF: Basis =
         Basis::Heuristic("a register that keeps a value or counts is a PMU, and the guest was to have none");
+    // A switch is seen to work only where there is a PMU to turn off.
+    if !g.platform().offer.exists() {
+        g.absent(THE_PMU);
+    }
     let select =
         |vendor| Event::Instructions.encoding(vendor).map_or(0, |encoding| EventSelect::counting(encoding).into_bits());
     let ranges = [

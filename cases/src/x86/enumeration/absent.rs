@@ -46,6 +46,9 @@ fn version_zero_has_no_controls(_: &Pmu, g: &mut Guest) {
 /// The aliases from MSR 0x1900 exist from version 6, and then only for the counters that exist.
 #[case(needs = [needs::INTEL], sweep = sweep::versions_and_holes)]
 fn aliases_need_version_6(pmu: &Pmu, g: &mut Guest) {
+    if !pmu.has_v6_aliases() {
+        g.absent("version 6's aliases");
+    }
     for counter in (0..12).map(Counter::General).chain((0..8).map(Counter::Fixed)) {
         let select = (!counter.is_fixed()).then(|| msr::V6_GP_CFG_A.at(counter.index()));
         for register in select.into_iter().chain([counter_alias(counter)]) {
@@ -67,6 +70,7 @@ fn metrics_need_their_capability(pmu: &Pmu, g: &mut Guest) {
     if has_metrics {
         g.try_rdmsr(msr::PERF_METRICS).fault.expect_none(basis::FEATURE_MSRS);
     } else {
+        g.absent(msr::PERF_METRICS);
         expect_absent(g, msr::PERF_METRICS, 0);
     }
 }
@@ -90,6 +94,7 @@ fn amd_absent_counters(pmu: &Pmu, g: &mut Guest) {
 /// A guest reaches no L3 or data-fabric counter that it is not told of, or that its hypervisor does not offer.
 #[case(needs = [needs::AMD], sweep = sweep::uncore)]
 fn amd_uncore_needs_enumeration(pmu: &Pmu, g: &mut Guest) {
+    note_absent_uncore(pmu, g);
     for bank in [L3, FABRIC] {
         for index in bank.present(pmu).end..bank.counters.length {
             expect_absent(g, bank.selects.at(index), 0x04);

@@ -10,6 +10,9 @@ const LATER_FIXED: std::ops::RangeInclusive<u8> = 3..=6;
 /// Exactly the enumerated general counters exist, for WRMSR, RDMSR and RDPMC, and all are enabled after reset.
 #[case(sweep = sweep::general_counts, in_selftest)]
 fn general_counters(pmu: &Pmu, g: &mut Guest) {
+    if pmu.general_bits() == 0 {
+        g.absent("general counters");
+    }
     if pmu.has_global_registers() && g.platform().services.fresh_cpu {
         let enabled = g.rdmsr(pmu.global_control_msr()).expect_eq(pmu.general_bits().into(), basis::RESET);
         enabled.bug(&bugs::GLOBAL_CTRL_RESETS_TO_ZERO, 0);
@@ -30,6 +33,9 @@ fn general_counters(pmu: &Pmu, g: &mut Guest) {
 /// Exactly the fixed counters of EDX's count, and from version 5 of ECX's mask, exist, can be enabled, and count.
 #[case(needs = [needs::INTEL], sweep = sweep::fixed_counts_and_masks, in_selftest)]
 fn fixed_counters(pmu: &Pmu, g: &mut Guest) {
+    if pmu.fixed_bits() == 0 {
+        g.absent("fixed counters");
+    }
     let last = 32 - g.platform().offer.fixed_bits().leading_zeros() as u8;
     for counter in (0..last.max(3)).map(Counter::Fixed) {
         exists_if_enumerated(pmu, g, counter);
@@ -42,8 +48,7 @@ fn fixed_counters(pmu: &Pmu, g: &mut Guest) {
     for round in rounds(g, Counting::fixed(pmu)) {
         let mut meter = Meter::program(pmu, g, round);
         let is_wasteful = meter.countings.iter().any(|counting| counting.event == Event::TopdownBadSpeculation);
-        let counts =
-            meter.window(g, |g| if is_wasteful { workload::decisions(g, 64, true) } else { workload::spin(g, 10) });
+        let counts = meter.window(g, |g| if is_wasteful { workload::coin_tosses(g) } else { workload::spin(g, 10) });
         counts.iter().for_each(|count| drop(count.value.expect_at_least(1, basis::EVENTS)));
     }
 }
@@ -74,6 +79,9 @@ fn later_fixed_counters_match_general_ones(pmu: &Pmu, g: &mut Guest) {
     const SAME_EVENT: Basis =
         Basis::Heuristic("two counters of one event that start and stop together differ by far less than an eighth");
     const SLOTS_AT_THE_EDGES: u64 = 64;
+    if !LATER_FIXED.map(Counter::Fixed).any(|counter| pmu.has(counter)) {
+        g.absent("fixed counters 3 to 6");
+    }
     for (index, event) in LATER_FIXED.filter_map(|index| Some((index, pmu.event_of_fixed_counter(index)?))) {
         if !pmu.has(Counter::Fixed(index)) {
             g.try_wrmsr(msr::FIXED_CTR_CTRL, FixedControl::COUNTING.at(index)).expect_gp(basis::RESERVED_BITS);
@@ -96,6 +104,7 @@ fn later_fixed_counters_match_general_ones(pmu: &Pmu, g: &mut Guest) {
             expect_close(g, &counts[0].value, &counts[1].value, &eighth.since(&edges), SAME_EVENT);
         }
         meter.release(g);
+        expect_alive(pmu, g, pair);
         g.context("");
     }
 }

@@ -32,7 +32,7 @@ fn pdcm_reads_back(pmu: &Pmu, g: &mut Guest) {
 #[case(needs = [needs::INTEL], sweep = sweep::versions)]
 fn extended_leaf_includes_leaf_0xa(pmu: &Pmu, g: &mut Guest) {
     expect_flag(g, cpuid::HAS_EXTENDED, "leaf 7's flag for leaf 0x23", pmu.extended.is_some(), basis::EXTENDED_LEAF);
-    let Some(leaf) = pmu.extended else { return };
+    let Some(leaf) = pmu.extended else { return g.absent("CPUID leaf 0x23") };
     let basic = Pmu { extended: None, ..pmu.clone() };
     let [counters, events] = [cpuid::EXTENDED_COUNTERS, cpuid::EXTENDED_EVENTS].map(|id| g.cpuid(id.leaf, id.subleaf));
     let bitmaps = [

@@ -14,12 +14,16 @@ fn every_event(pmu: &Pmu, g: &mut Guest) {
     // KVM reprograms an exact counter at each exit, and perf then reschedules all that run beside it.
     let (exact, inexact): (Vec<_>, Vec<_>) = countings.partition(Counting::is_exact);
     for round in [rounds(g, exact), rounds(g, inexact)].concat() {
+        let is_exact = round.iter().all(Counting::is_exact);
         let mut meter = Meter::program_by_selects(pmu, g, round);
         for emulated_passes in 0..=u32::from(g.platform().forced_emulation) {
             g.context(if emulated_passes == 0 { "natively" } else { "with one emulated pass" });
             let counts = meter.measure(g, |g| {
                 workload::mixed(g, 10);
                 (0..emulated_passes).for_each(|_| g.with_emulation(true, |g| workload::mixed(g, 1)));
+                if !is_exact {
+                    workload::coin_tosses(g);
+                }
             });
             let is_real =
                 |count: &&Count| count.counting.counter.is_fixed() || pmu.events().contains(count.counting.event);

@@ -1,5 +1,6 @@
 //! The 13 architectural events, each on every counter that can count it.
 
+use crate::x86::lbr::{LbrConfig, LbrDriver};
 use crate::x86::support::*;
 
 macro_rules! event {
@@ -155,22 +156,39 @@ fn topdown_retiring(pmu: &Pmu, g: &mut Guest) {
     });
 }
 
-/// LBR inserts stand still while no branches are recorded.
+/// LBR inserts stand still while no branches are recorded, and rise with each taken branch while the LBR is on.
 #[case(needs = [event!(LbrInserts, "lbr_inserts")], sweep = sweep::generations, also_emulated)]
 fn lbr_inserts(pmu: &Pmu, g: &mut Guest) {
+    const PASSES: u32 = 100;
     on_each_counter(pmu, g, Event::LbrInserts, |_, _| ());
-    if pmu.lbr.is_none() {
+    if pmu.lbr_stack().is_none() {
+        g.absent("LBR");
         g.not_verified("that lbr_inserts counts: the guest is offered no LBR (the boot image can show it)");
+        return expect_alive(pmu, g, Counting::everywhere(pmu, Event::Branches));
     }
+    let lbr = LbrDriver::start(pmu, g, LbrConfig::EVERYTHING);
+    Meter::each(pmu, g, Counting::everywhere(pmu, Event::LbrInserts), |g, meter, _| {
+        let inserts = count(g, meter, "a loop with the LBR on", |g| workload::spin(g, PASSES));
+        inserts.expect_at_least((PASSES - 1).into(), basis::EVENTS);
+    });
+    lbr.release(g);
 }
 
 /// Counts a mixed loop on each counter in turn, stops the counter, and in the native variant goes on to `contrast`.
 /// One at a time, because host perf confines some events to few counters.
 fn on_each_counter(pmu: &Pmu, g: &mut Guest, event: Event, contrast: impl Fn(&mut Guest, &mut Meter)) {
     let emulated_passes = if g.is_emulated_variant() { MIXED_PASSES } else { 0 };
+    let needs_mispredicts = matches!(event, Event::BranchMisses | Event::TopdownBadSpeculation);
+    let then = if needs_mispredicts { ", and then random branches" } else { "" };
     Meter::each(pmu, g, Counting::everywhere(pmu, event), |g, meter, _| {
-        let count = meter.measure_one(g, |g| g.maybe_emulated(|g| workload::mixed(g, MIXED_PASSES)));
-        expect_plausible(g, &count.named("the count over a loop with ENTER, a cache miss and LEAVE"), emulated_passes);
+        let count = meter.measure_one(g, |g| {
+            g.maybe_emulated(|g| workload::mixed(g, MIXED_PASSES));
+            if needs_mispredicts {
+                workload::coin_tosses(g);
+            }
+        });
+        let count = count.named(format_args!("the count over a loop with ENTER, a cache miss and LEAVE{then}"));
+        expect_plausible(g, &count, emulated_passes);
         meter.expect_stopped(g);
         if !g.is_emulated_variant() {
             contrast(g, meter);

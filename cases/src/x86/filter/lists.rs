@@ -78,6 +78,8 @@ fn applies_to_every_counter(pmu: &Pmu, g: &mut Guest) {
         });
         counts[0].value.expect_eq(0, basis::EVENT_FILTER);
     });
+    install(g, denying(pmu, []));
+    expect_alive(pmu, g, Counting::everywhere(pmu, Event::Branches));
 }
 
 /// A masked list names an event if one of its include entries matches it and none of its exclude entries does.
@@ -166,6 +168,8 @@ fn denied_fixed_counter_stays_denied(pmu: &Pmu, g: &mut Guest) {
         counts[0].value.expect_eq(0, basis::EVENT_FILTER);
         g.rdmsr(msr::FIXED_CTR_CTRL).expect_eq(all_fields, basis::EVENT_FILTER);
     });
+    install(g, denying(pmu, []));
+    expect_alive(pmu, g, Counting::fixed(pmu));
 }
 
 /// A counter that has counted an allowed event gains nothing from emulated instructions once it is given a denied one.
@@ -189,8 +193,8 @@ fn denied_event_ignores_emulation(pmu: &Pmu, g: &mut Guest) {
 fn denied_counter_does_not_overflow(pmu: &Pmu, g: &mut Guest) {
     install(g, denying(pmu, [Event::Branches, Event::Instructions]).with_fixed_counters(u32::MAX));
     g.accept_pmis(Delivery::Vector);
-    let countings = [Counting::first(pmu, Event::Branches)].into_iter().chain(Counting::fixed(pmu));
-    Meter::each(pmu, g, countings.map(Counting::interrupting), |g, meter, Counting { counter, .. }| {
+    let countings = || [Counting::first(pmu, Event::Branches)].into_iter().chain(Counting::fixed(pmu));
+    Meter::each(pmu, g, countings().map(Counting::interrupting), |g, meter, Counting { counter, .. }| {
         overflow_once(g, meter);
         g.rdpmc(counter)
             .expect_within(pmu.maximum(counter).saturating_sub(0xff)..=pmu.maximum(counter), basis::EVENT_FILTER);
@@ -199,6 +203,8 @@ fn denied_counter_does_not_overflow(pmu: &Pmu, g: &mut Guest) {
             take_status(pmu, g).expect_eq(0, basis::EVENT_FILTER);
         }
     });
+    install(g, denying(pmu, []));
+    expect_alive(pmu, g, countings());
 }
 
 /// An unknown action or flag and an over-long list are refused, and leave the old filter in force.

@@ -77,22 +77,28 @@ fn counts_hold_across_host_cpus(pmu: &Pmu, g: &mut Guest) {
     });
 }
 
-/// Cycles stand still while the vCPU is halted and the host has the CPU.
+/// Cycles stand still while the vCPU is halted, and while its thread is busy in the VMM.
 #[case(needs = [needs::GENERAL])]
 fn host_work_is_not_counted(pmu: &Pmu, g: &mut Guest) {
-    const UNHALTED: Basis =
-        Basis::Heuristic("a halt of 2 ms is millions of cycles, and its few exits take far fewer than a quarter");
-    let countings = [Event::CoreCycles, Event::ReferenceCycles]
-        .into_iter()
-        .filter_map(|event| Counting::everywhere(pmu, event).last());
-    Meter::each(pmu, g, countings, |g, meter, _| {
-        let start = g.rdtsc();
-        let cycles = meter.window(g, |g| g.halt_for(2_000_000)).remove(0).value;
-        let ticks = g.rdtsc().since(&start);
-        let quarter = g.scaled(&ticks, 1, 2);
-        quarter
-            .since(&cycles)
-            .named("a quarter of the TSC's ticks over a halt, less the count")
-            .expect_at_least(0, UNHALTED);
+    const OUT_OF_GUEST: Basis =
+        Basis::Heuristic("2 ms are millions of cycles, and the few exits around them take far fewer than a quarter");
+    let countings = || {
+        [Event::CoreCycles, Event::ReferenceCycles].into_iter().filter_map(|it| Counting::everywhere(pmu, it).last())
+    };
+    Meter::each(pmu, g, countings(), |g, meter, _| {
+        let mut expect_still = |g: &mut Guest, over: &str, pause: fn(&mut Guest)| {
+            let start = g.rdtsc();
+            let cycles = meter.window(g, pause).remove(0).value;
+            let ticks = g.rdtsc().since(&start);
+            let (quarter, cycles) = (g.scaled(&ticks, 1, 2), g.settle(&cycles));
+            let name = format_args!("a quarter of the TSC's ticks over {over}, less the count");
+            quarter.since(&cycles).named(name).expect_at_least(0, OUT_OF_GUEST);
+        };
+        expect_still(g, "a halt", |g| g.halt_for(2_000_000));
+        // A halted vCPU's thread sleeps, so only this shows a perf event that lacks `exclude_host`.
+        if g.platform().services.host_steps {
+            expect_still(g, "the VMM's work", |g| g.host().work());
+        }
     });
+    expect_alive(pmu, g, countings());
 }

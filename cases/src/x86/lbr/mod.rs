@@ -8,6 +8,7 @@ mod state;
 
 use pmucheck_profiles::lbr::Stack;
 
+pub(super) use self::driver::{LbrConfig, LbrDriver};
 use crate::x86::support::*;
 
 const LBR_STACK: Basis = Basis::Architecture(

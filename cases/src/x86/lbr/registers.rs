@@ -14,6 +14,11 @@ const DEPTH: Basis = Basis::Architecture("Intel SDM vol. 3B, \"Last Branch Recor
 #[case(without_pmu, needs = [needs::INTEL], sweep = sweep::without_lbr)]
 fn absent_unless_offered(pmu: &Pmu, g: &mut Guest) {
     let is_architectural = matches!(pmu.lbr, Some(Lbr::Architectural(_)));
+    g.absent(match pmu.lbr {
+        None => "LBR",
+        Some(_) if is_architectural => "legacy LBR",
+        Some(_) => "architectural LBR",
+    });
     if !is_architectural {
         let entries = [msr::LBR_FROM_IP, msr::LBR_TO_IP, msr::LBR_INFO].map(|range| (range.at(0), 0));
         for (register, value) in [(msr::LBR_CTL, 0), (msr::LBR_DEPTH, 32)].into_iter().chain(entries) {

@@ -70,6 +70,7 @@ fn no_interrupt_without_overflow(pmu: &Pmu, g: &mut Guest) {
         });
         interrupts.expect_eq(0, basis::OVERFLOW);
     });
+    expect_alive(pmu, g, sources(pmu, g));
 }
 
 /// An overflow raises a PMI only while its own counter's interrupt bit is set: off, on, and off again.

@@ -106,6 +106,7 @@ fn write_of_zero_is_no_overflow(pmu: &Pmu, g: &mut Guest) {
         let status = rewritten(pmu, g, meter, 1_000, 0, 10);
         status.expect_eq(0, basis::OVERFLOW).bug(&bugs::WRITE_CAUSES_OVERFLOW, counter.global_bit());
     });
+    expect_alive(pmu, g, Counting::everywhere(pmu, Event::Instructions));
 }
 
 /// A running counter that is rewritten to -100 overflows within the next 200 events.
@@ -132,6 +133,7 @@ fn rewrite_puts_overflow_off(pmu: &Pmu, g: &mut Guest) {
         meter.arm(g, 1_000);
         rewritten(pmu, g, meter, 1, 0x10_0000, 2_000).expect_eq(0, basis::OVERFLOW);
     });
+    expect_alive(pmu, g, Counting::everywhere(pmu, Event::Branches));
 }
 
 /// A counter that is stopped and started again overflows where it would have without the pause.

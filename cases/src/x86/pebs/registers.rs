@@ -12,6 +12,7 @@ fn absent_unless_offered(pmu: &Pmu, g: &mut Guest) {
     // Without counters, a guest may still have been given the other features.
     let pmu = if pmu.exists() { pmu } else { &g.platform().offer };
     let capabilities = pmu.capabilities.unwrap_or_default();
+    g.absent(if pmu.debug_store && capabilities.pebs_format() != 0 { "adaptive PEBS" } else { "PEBS" });
     if !pmu.debug_store {
         expect_absent(g, msr::DS_AREA, 0);
     }

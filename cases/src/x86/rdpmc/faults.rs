@@ -73,6 +73,7 @@ fn ring3_needs_cr4_pce(pmu: &Pmu, g: &mut Guest) {
 /// From index 6, RDPMC reads the data-fabric and L3 counters that are enumerated, and raises #GP for all others.
 #[case(needs = [needs::AMD], sweep = sweep::uncore, also_emulated)]
 fn amd_indexes_after_the_core(pmu: &Pmu, g: &mut Guest) {
+    note_absent_uncore(pmu, g);
     let mut wanted = [None; 40];
     for bank in [L3, FABRIC] {
         bank.fill(pmu, g);

@@ -30,6 +30,7 @@ fn amd_high_event_bits_choose_another_event(pmu: &Pmu, g: &mut Guest) {
         let branches = u64::from(BRANCHES);
         rise.expect_within(0..=branches / 2, OTHER_EVENT).bug(&bugs::AMD_HIGH_EVENT_BITS_DROPPED, branches);
     });
+    expect_alive(pmu, g, [Counting::first(pmu, Event::Branches)]);
 }
 
 /// Event 0xD1 counts exactly the conditional branches, with no allowance: VMRUN and other jumps are not among them.

@@ -17,6 +17,9 @@ fn capabilities_are_read_only(pmu: &Pmu, g: &mut Guest) {
 /// Without PDCM there is no IA32_PERF_CAPABILITIES, and so there are no full-width aliases.
 #[case(needs = [needs::INTEL], only_on = sweep::without_pdcm)]
 fn capabilities_need_pdcm(_: &Pmu, g: &mut Guest) {
+    if g.platform().offer.capabilities.is_none() {
+        g.absent(msr::PERF_CAPABILITIES);
+    }
     let read = g.try_rdmsr(msr::PERF_CAPABILITIES);
     if !g.platform().ignores_absent_msrs {
         read.fault.expect_gp(basis::FEATURE_MSRS);

@@ -34,6 +34,7 @@ fn high_counter_mask_bits(pmu: &Pmu, g: &mut Guest) {
         let name = format_args!("the count with a counter mask of {}", select.counter_mask());
         count.named(name).expect_eq(0, basis::EVENT_SELECT);
     });
+    expect_alive(pmu, g, [Counting::first(pmu, Event::Branches)]);
 }
 
 /// A fixed counter whose field has only the interrupt bit is enabled in no ring.
@@ -43,6 +44,7 @@ fn interrupt_bit_starts_no_fixed_counter(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, Counting::fixed(pmu).map(ringless), |g, meter, _| {
         meter.window(g, workload::everything)[0].value.expect_eq(0, basis::GLOBAL_REGISTERS);
     });
+    expect_alive(pmu, g, Counting::fixed(pmu));
 }
 
 /// Outside a transaction, a counter with IN_TX counts nothing, and one with IN_TXCP counts as usual.
@@ -82,6 +84,7 @@ fn emulated_branches_reach_no_other_event(pmu: &Pmu, g: &mut Guest) {
         let name = format_args!("the count of event {:#x}/{:#x} over {JUMPS} jumps", select.event(), select.umask());
         count.named(name).expect_within(0..=JUMPS / 2, NOT_RETIRED_NATIVELY);
     });
+    expect_alive(pmu, g, [Counting::first(pmu, Event::Branches)]);
 }
 
 /// A conditional branch between two CPUIDs is counted, although a hypervisor may run such a cluster itself.

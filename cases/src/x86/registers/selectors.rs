@@ -27,6 +27,9 @@ fn any_thread(pmu: &Pmu, g: &mut Guest) {
         "the SDM deprecates AnyThread without reserving it, so software from before must go on counting its own thread",
     );
     let any_thread = |select: EventSelect| select.with_any_thread(true);
+    if !pmu.has_any_thread() {
+        g.absent("AnyThread");
+    }
     if pmu.version < 3 {
         return expect_refused(pmu, g, Counting::all(pmu, Event::Instructions).collect(), any_thread);
     }
@@ -46,6 +49,7 @@ fn any_thread(pmu: &Pmu, g: &mut Guest) {
 #[case(needs = [needs::INTEL, needs::EXACT], sweep = sweep::select_extensions)]
 fn second_unit_mask(pmu: &Pmu, g: &mut Guest) {
     if !pmu.extended.is_some_and(|leaf| leaf.umask2) {
+        g.absent("the second unit mask");
         return expect_refused(pmu, g, general(pmu), |select| select.with_umask2(1));
     }
     Meter::each(pmu, g, general(pmu), |g, meter, Counting { counter, select, .. }| {
@@ -67,6 +71,7 @@ fn equality_flag(pmu: &Pmu, g: &mut Guest) {
         "three counters see the same cycles but for those at an exit, and independent instructions retire together",
     );
     if !pmu.extended.is_some_and(|leaf| leaf.equal_flag) {
+        g.absent("the equality flag");
         return expect_refused(pmu, g, general(pmu), |select| select.with_counter_mask(1).with_equal(true));
     }
     let conditions = [(1, false), (2, false), (1, true)];

@@ -12,7 +12,9 @@ const STATUS_SET: Basis = Basis::Architecture(
 #[case(sweep = sweep::versions)]
 fn status_bits_can_be_set(pmu: &Pmu, g: &mut Guest) {
     let Some(register) = pmu.status_set_msr() else {
-        return expect_absent(g, if pmu.is_intel() { msr::GLOBAL_STATUS_SET } else { msr::AMD_GLOBAL_STATUS_SET }, 1);
+        let register = if pmu.is_intel() { msr::GLOBAL_STATUS_SET } else { msr::AMD_GLOBAL_STATUS_SET };
+        g.absent(register);
+        return expect_absent(g, register, 1);
     };
     let all = Global::of(pmu.counters()).into_bits();
     g.wrmsr(pmu.global_control_msr(), 0u64);
@@ -32,6 +34,7 @@ fn status_bits_can_be_set(pmu: &Pmu, g: &mut Guest) {
 #[case(needs = [needs::INTEL], sweep = sweep::versions)]
 fn status_set_refuses_reserved_bits(pmu: &Pmu, g: &mut Guest) {
     if pmu.status_set_msr().is_none() {
+        g.absent(msr::GLOBAL_STATUS_SET);
         return expect_absent(g, msr::GLOBAL_STATUS_SET, 1 << 31);
     }
     let reserved = !Global::LAYOUT.defined_bits() | low_bits(48) & !Global::of(pmu.counters()).into_bits();
@@ -47,6 +50,7 @@ fn status_set_refuses_reserved_bits(pmu: &Pmu, g: &mut Guest) {
 fn in_use_follows_controls(pmu: &Pmu, g: &mut Guest) {
     const INTERRUPT_IN_USE: u64 = 1 << 63;
     if pmu.version < 4 {
+        g.absent(msr::GLOBAL_INUSE);
         return expect_absent(g, msr::GLOBAL_INUSE, 0);
     }
     g.wrmsr(msr::GLOBAL_CTRL, 0u64);

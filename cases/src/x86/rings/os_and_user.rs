@@ -26,6 +26,7 @@ fn both(pmu: &Pmu, g: &mut Guest) {
 #[case(needs = [needs::EXACT], sweep = sweep::generations, also_emulated)]
 fn neither(pmu: &Pmu, g: &mut Guest) {
     on_exact_counters(pmu, g, false, false);
+    expect_alive(pmu, g, Counting::everywhere(pmu, Event::Instructions));
 }
 
 /// A counter that is reprogrammed with other ring bits, and nothing else changed, follows the new ones.

@@ -127,6 +127,7 @@ impl Count {
 }
 
 /// What every CPU must show for an event over [`workload::mixed`], of which `emulated_passes` ran under forced emulation.
+/// Mispredicts and bad speculation need [`workload::coin_tosses`] in the window too.
 #[track_caller]
 pub fn expect_plausible(g: &mut Guest, count: &Count, emulated_passes: u32) {
     match count.counting.event {
@@ -138,8 +139,6 @@ pub fn expect_plausible(g: &mut Guest, count: &Count, emulated_passes: u32) {
             count.value.expect_at_least(count.tally.native_instructions(), basis::EVENTS);
         }
         Event::LbrInserts => drop(count.value.expect_eq(0, basis::EVENTS)),
-        // Either may be zero in a short loop.
-        Event::BranchMisses | Event::TopdownBadSpeculation => drop(count.value.expect_at_least(0, basis::EVENTS)),
         _ => drop(count.value.expect_at_least(1, basis::EVENTS)),
     }
 }

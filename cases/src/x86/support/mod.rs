@@ -5,6 +5,7 @@
 mod amd;
 pub mod basis;
 pub mod branches;
+mod control;
 mod count;
 mod counting;
 mod filter;
@@ -22,6 +23,6 @@ pub use pmucheck_macros::case;
 pub use pmucheck_profiles::registers::*;
 pub use pmucheck_profiles::{Counter, Encoding, Event, Msr, Pmu, low_bits, msr, set_bits};
 
-pub use self::{amd::*, count::*, counting::*, filter::*, meter::*, overflow::*, presence::*, uncore::*};
+pub use self::{amd::*, control::*, count::*, counting::*, filter::*, meter::*, overflow::*, presence::*, uncore::*};
 pub use super::definition::{Definition, Need};
 pub use crate::bugs;

@@ -30,6 +30,13 @@ pub const FABRIC: Bank = Bank {
     rdpmc_index: |index| if index < 4 { 6 + index } else { 12 + index },
 };
 
+/// For a case about both banks, which sees neither work on a PMU that has no such counter.
+pub fn note_absent_uncore(pmu: &Pmu, g: &mut Guest) {
+    if L3.present(pmu).is_empty() && FABRIC.present(pmu).is_empty() {
+        g.absent("L3 and data-fabric counters");
+    }
+}
+
 impl Bank {
     pub fn present(&self, pmu: &Pmu) -> std::ops::Range<u8> {
         0..(self.count)(pmu).min(self.counters.length)

@@ -5,6 +5,8 @@ use iced_x86::code_asm::*;
 
 use super::Guest;
 
+const SEED: u64 = 0x9e37_79b9_7f4a_7c15;
+
 /// A loop of exactly `branches` branches, with independent instructions between them.
 pub fn spin(g: &mut Guest, branches: u32) {
     g.repeat(branches, |g| g.asm(|a| a.not(rsi)));
@@ -45,7 +47,7 @@ fn load_line(g: &mut Guest, line: u64, flush: bool) {
     });
 }
 
-/// Something for every event to count: a stack frame, a cache miss and a branch in each pass.
+/// Something for most events to count: a stack frame, a cache miss and a branch in each pass.
 /// In a forced-emulation stretch, the ENTER, the LEAVE and the loop are emulated.
 pub fn mixed(g: &mut Guest, passes: u32) {
     let line = g.data(&[0; 64], 64);
@@ -59,10 +61,23 @@ pub fn mixed(g: &mut Guest, passes: u32) {
 /// One branch in each pass that follows a xorshift generator if `random`, and is always taken otherwise.
 /// The tally leaves out one instruction for each time that it is not taken.
 pub fn decisions(g: &mut Guest, passes: u32, random: bool) {
-    g.asm(|a| {
-        a.mov(rsi, 0x9e37_79b9_7f4a_7c15_u64)?;
-        a.mov(edi, u32::from(random) << 20)
+    g.asm(|a| a.mov(rsi, SEED));
+    decisions_from_rsi(g, passes, random);
+}
+
+/// A few random [`decisions`], of which any CPU mispredicts some. They differ from run to run, because a predictor
+/// would learn so short a sequence from the variants that ran before.
+pub fn coin_tosses(g: &mut Guest) {
+    g.native_asm(|a| {
+        a.rdtsc()?;
+        a.mov(rsi, SEED)?;
+        a.xor(rsi, rax)
     });
+    decisions_from_rsi(g, 64, true);
+}
+
+fn decisions_from_rsi(g: &mut Guest, passes: u32, random: bool) {
+    g.asm(|a| a.mov(edi, u32::from(random) << 20));
     g.repeat(passes, |g| {
         g.asm(|a| {
             for (shift, left) in [(13, true), (7, false), (17, true)] {
@@ -127,7 +142,7 @@ impl Chain {
 /// Cache misses and mispredicts: some of every event but LBR inserts. Only its branches are tallied exactly.
 pub fn everything(g: &mut Guest) {
     mixed(g, 20);
-    decisions(g, 64, true);
+    coin_tosses(g);
 }
 
 /// One REP STOSB over `bytes` bytes.

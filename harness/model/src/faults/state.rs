@@ -121,6 +121,11 @@ faults! {
         v.add_to_running(Event::CoreCycles, 1 << 24);
         v.add_to_running(Event::ReferenceCycles, 1 << 24);
     };
+    /// Cycles go on counting while the vCPU's thread works in the VMM, as in a perf event without `exclude_host`.
+    "host-cycles-counted" on INTEL: pause = |v, pause| if let Pause::Work(ticks) = pause {
+        v.add_to_running(Event::CoreCycles, ticks);
+        v.add_to_running(Event::ReferenceCycles, ticks);
+    };
     /// The VMM's own instructions are counted.
     "user-space-instructions-counted" on INTEL:
         pause where |v, pause| pause == Pause::UserSpace => v.add_to_running(Event::Instructions, 2_000);

@@ -11,6 +11,7 @@ mod vcpu;
 mod vpmu;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 pub use hooks::Fault;
@@ -218,6 +219,12 @@ impl Machine for Model {
 
     fn move_to_other_cpu(&mut self, vcpu: machine::Vcpu) -> Result<()> {
         (self.host.hooks.pause)(self.pmu(vcpu), Pause::Move);
+        Ok(())
+    }
+
+    fn work(&mut self, vcpu: machine::Vcpu, time: Duration) -> Result<()> {
+        // The time-stamp counter ticks once in a nanosecond.
+        self.vcpus[vcpu.0].wait_for_vmm(time.as_nanos() as u64);
         Ok(())
     }
 

@@ -75,6 +75,11 @@ impl Vcpu {
         Ok(None)
     }
 
+    pub fn wait_for_vmm(&mut self, ticks: u64) {
+        self.now += ticks;
+        (self.hooks.pause)(&mut self.pmu, Pause::Work(ticks));
+    }
+
     fn complete_hypercall(&mut self) {
         if let Some(emulated) = self.hypercall.take() {
             (self.hooks.pause)(&mut self.pmu, Pause::UserSpace);

@@ -69,6 +69,8 @@ pub(crate) struct Overflow {
 pub(crate) enum Pause {
     Halt,
     UserSpace,
+    /// Its thread is busy in user space for this many ticks.
+    Work(u64),
     Move,
 }
 

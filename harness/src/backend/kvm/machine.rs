@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, Cursor};
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use kvm_bindings::*;
@@ -284,6 +284,14 @@ impl Machine for KvmMachine {
         let Affinity { home, other } = self.affinity;
         self.thread(vcpu)?
             .call(move |_| pin_this_thread(if rustix::thread::sched_getcpu() == home { other } else { home }))
+    }
+
+    fn work(&mut self, vcpu: Vcpu, time: Duration) -> Result<()> {
+        self.thread(vcpu)?.call(move |_| {
+            let start = Instant::now();
+            while start.elapsed() < time {}
+            Ok(())
+        })
     }
 
     fn end_vcpu(&mut self, vcpu: Vcpu) {

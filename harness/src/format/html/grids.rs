@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use pmucheck_guest::PmuMode;
 use quick_xml::escape::escape;
 
-use crate::format::totals::Totals;
+use crate::format::totals::{Badge, Totals};
 use crate::format::words;
 use crate::gate::{Setup, Verdict};
 use crate::result::{CaseResult, Report, group_by};
@@ -42,8 +42,9 @@ pub(super) fn events_by_counter(report: &Report) -> String {
     let headings: String = counters.iter().map(|(_, name)| format!("<th>{}</th>", text(name))).collect();
     let row = |(case, results): (&str, Vec<&CaseResult>)| {
         let cell = |&(_, counter): &(_, &str)| {
-            let mut statuses = results.iter().filter_map(|result| result.counters.get(counter).copied()).peekable();
-            if statuses.peek().is_some() { status_cell(statuses.collect()) } else { EMPTY_CELL.to_owned() }
+            let badge = |result: &&CaseResult| Some(Badge::within(result, *result.counters.get(counter)?));
+            let mut badges = results.iter().filter_map(badge).peekable();
+            if badges.peek().is_some() { status_cell(badges.collect()) } else { EMPTY_CELL.to_owned() }
         };
         let cells = match &results[0].reason {
             Some(reason) if results.iter().all(|result| result.counters.is_empty()) => {
@@ -51,7 +52,7 @@ pub(super) fn events_by_counter(report: &Report) -> String {
             }
             _ => counters.iter().map(cell).collect(),
         };
-        let all = status_cell(results.iter().map(|result| result.status).collect());
+        let all = status_cell(Totals::of(results));
         (case.split_once('.').map_or(case, |(_, event)| event).to_owned(), all + &cells)
     };
     table(
@@ -96,7 +97,7 @@ pub(super) fn hosts_by_case(verdicts: &[Verdict]) -> String {
     let runs: Vec<BTreeMap<_, _>> = verdicts.iter().map(|verdict| verdict.report.by_case()).collect();
     let cases = group_by(verdicts.iter().flat_map(|verdict| &verdict.report.results), CaseResult::case);
     let rows = cases.into_iter().map(|(case, _)| {
-        let totals = |results: &Vec<&CaseResult>| results.iter().map(|result| result.status).collect();
+        let totals = |results: &Vec<&CaseResult>| Totals::of(results.iter().copied());
         let cells =
             runs.iter().map(|run| run.get(case).map_or(EMPTY_CELL.to_owned(), |results| status_cell(totals(results))));
         (case.to_owned(), cells.collect())

@@ -4,10 +4,10 @@ mod grids;
 
 use self::grids::text;
 use super::findings::MOST_IN_FULL;
-use super::totals::Totals;
+use super::totals::{Badge, Totals};
 use super::{findings, pretty, words};
 use crate::gate::Verdict;
-use crate::result::{CaseResult, Status, group_by};
+use crate::result::{CaseResult, group_by};
 use crate::text::counted;
 
 /// A part of the page, or nothing if `body` is empty.
@@ -35,7 +35,7 @@ fn cards(verdict: &Verdict) -> String {
         let example = finding.example();
         format!(
             "<article data-filter><h4>{} {}</h4><dl>{rows}</dl></article>\n",
-            badge(example.status),
+            badge(Badge::of(example)),
             text(&example.id)
         )
     };
@@ -44,8 +44,8 @@ fn cards(verdict: &Verdict) -> String {
     red.iter().take(MOST_IN_FULL).map(card).chain(more).collect()
 }
 
-fn badge(status: Status) -> String {
-    format!("<span class='badge {status}'>{status}</span>")
+fn badge(badge: Badge) -> String {
+    format!("<span class='badge {badge}'>{badge}</span>")
 }
 
 fn list((title, items): &pretty::List) -> String {
@@ -56,10 +56,12 @@ fn list((title, items): &pretty::List) -> String {
 /// A case's variants are one text node in a closed element, so tens of thousands of them cost no layout.
 fn cases(verdict: &Verdict) -> String {
     let case = |(case, mut results): (&str, Vec<(&CaseResult, _)>)| {
-        let totals: Totals = results.iter().map(|(result, _)| result.status).collect();
-        results.sort_by_key(|(result, _)| std::cmp::Reverse(result.status));
+        let totals = Totals::of(results.iter().map(|(result, _)| *result));
+        results.sort_by_key(|(result, _)| std::cmp::Reverse(Badge::of(result)));
         let line = |&(result, change): &(&CaseResult, _)| {
-            format!("{:<5}  {}  {}", result.status, result.id, words::headline(result, change)).trim_end().to_owned()
+            format!("{:<6}  {}  {}", Badge::of(result), result.id, words::headline(result, change))
+                .trim_end()
+                .to_owned()
         };
         format!(
             "<details class=case><summary>{} <code>{}</code> <small>{totals}</small></summary><p>{}</p><pre>{}</pre></details>\n",
