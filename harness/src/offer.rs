@@ -174,11 +174,11 @@ pub fn losses(floor: &Offer, now: &Offer) -> Vec<(String, String)> {
 
 /// The lesser of each part, so that a loss on the machine of one shard is a loss in the whole run.
 pub fn common(mut offer: Offer, other: &Offer) -> Offer {
-    for (name, amount) in &mut offer {
-        match (amount, other.get(name)) {
-            (Amount::Flag(ours), Some(Amount::Flag(theirs))) => *ours &= theirs,
-            (Amount::AtLeast(ours), Some(Amount::AtLeast(theirs))) => *ours = *theirs.min(ours),
-            (Amount::Each(ours), Some(Amount::Each(theirs))) => {
+    for (name, theirs) in other {
+        match (offer.entry(name.clone()).or_insert_with(|| theirs.clone()), theirs) {
+            (Amount::Flag(ours), Amount::Flag(theirs)) => *ours &= theirs,
+            (Amount::AtLeast(ours), Amount::AtLeast(theirs)) => *ours = *theirs.min(ours),
+            (Amount::Each(ours), Amount::Each(theirs)) => {
                 *ours = shared_and_lacking(ours, theirs).0.join(" ");
             }
             _ => {}

@@ -15,7 +15,7 @@ use pmucheck_guest::Run;
 use crate::kernel::Kernel;
 use crate::kernel_log::KernelLog;
 use crate::plan::{Choice, NoPayload, Plan};
-use crate::result::{BackendKind, CaseResult, Gap, Host, ProfileFacts, Report, SCHEMA, Selection, Status};
+use crate::result::{BackendKind, CaseResult, Gap, Host, Offer, ProfileFacts, Report, SCHEMA, Selection, Status};
 use crate::{judge, offer};
 
 /// A place to run cases, set up for one profile. No backend falls back to another.
@@ -96,6 +96,8 @@ pub struct Results {
     pub claims: BTreeMap<String, String>,
     pub not_verified: BTreeSet<String>,
     pub gaps: Vec<Gap>,
+    /// The parts of the offer that only running shows.
+    pub offered: Offer,
 }
 
 impl Results {
@@ -116,7 +118,7 @@ impl Results {
             backend,
             host,
             profile,
-            offered: offer::of_plan(plan),
+            offered: offer::of_plan(plan).into_iter().chain(self.offered).collect(),
             selection: Selection { filters, tier: tier.name().to_owned(), shard, strict: false },
             interrupted: false,
             seconds: 0.0,

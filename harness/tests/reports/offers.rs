@@ -149,3 +149,16 @@ fn a_run_that_was_red_against_its_baseline_stays_red() {
         folder.expect(&format!("rm -f base.toml; pmucheck report new.json --format {format}"), 1);
     }
 }
+
+#[test]
+fn a_loss_on_the_machine_of_one_shard_is_a_loss_in_the_merged_run() {
+    let whole = run([pass("a.b.c"), pass("a.b.d")]);
+    let offer = |has: bool| Offer::from([("migration".to_owned(), Amount::Flag(has))]);
+    let baseline = baseline_of(&[Report { offered: offer(true), ..whole.clone() }]);
+    for first in [Offer::new(), offer(true)] {
+        let parts = [(1, first), (2, offer(false))];
+        let parts = parts.map(|(index, offered)| (String::new(), Report { offered, ..shard(&whole, index, 2) }));
+        let merged = pmucheck::gate::merge(parts.into()).unwrap().remove(0);
+        assert_eq!(gate(&baseline, &merged).lost, [("migration".to_owned(), "gone".to_owned())]);
+    }
+}

@@ -17,7 +17,7 @@ use super::image::Contents;
 use super::kvm;
 use super::vmm::{self, Accelerator, IMAGE, as_file};
 use crate::plan::{Choice, Plan};
-use crate::result::{BackendKind, Status};
+use crate::result::{Amount, BackendKind, Status};
 use crate::run::{Backend, Boot, Request, Results};
 
 const PROGRAM: &str = "qemu-system-x86_64";
@@ -72,6 +72,7 @@ impl Qemu {
         }
         let image = as_file(&contents.image_for(qemu.machine.environment, &choice))?;
         let migrated = migration::boot(&qemu.vmm, image.path(), PAUSED, interrupted).and_then(|migration| {
+            results.offered.insert("migration".to_owned(), Amount::Flag(matches!(migration, Migration::Tried(_))));
             match migration {
                 Migration::Tried(session) => *result = qemu.replay(&contents, &choice, &session)?.list.remove(0),
                 Migration::Refused(why) => {
