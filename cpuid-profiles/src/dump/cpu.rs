@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::format::Format;
-use crate::cpuid::{self, EAX, InRange, LeafId, Registers};
+use super::format::{Format, Leaf, USE_CPUID};
+use crate::cpuid::{self, EAX, EBX, InRange, LeafId, Registers};
 use crate::profile::BUILT_IN;
 use crate::profile::x86::raw_leaves;
 use crate::registers::PerfCapabilities;
@@ -17,14 +17,47 @@ pub struct Cpu {
     leaves: BTreeMap<LeafId, Registers>,
     /// The leaf and subleaf of the latest line.
     last: (u32, u32),
-    pub highest_leaf: u32,
+    highest_leaf: u32,
+    /// The leaves that are taken to be zero, because the dump's tool leaves those out.
+    omitted: Vec<LeafId>,
+}
+
+/// The vendor's name in leaf 0.
+pub fn vendor_name([_, ebx, ecx, edx]: Registers) -> Option<String> {
+    let bytes = [ebx, edx, ecx].map(u32::to_le_bytes).concat();
+    String::from_utf8(bytes).ok().filter(|name| name.bytes().all(|byte| matches!(byte, b' '..=b'~')))
 }
 
 impl Cpu {
-    /// Old AIDA64 dumps have no subleaf numbers, and just repeat the leaf.
-    pub fn add(&mut self, leaf: u32, subleaf: Option<u32>, registers: Registers) -> Result<()> {
-        let subleaf =
-            subleaf.unwrap_or(if leaf == self.last.0 && leaf != 0 { self.last.1.saturating_add(1) } else { 0 });
+    pub fn of(leaves: &[Leaf], format: Format) -> Result<Self> {
+        let mut cpu = Self::default();
+        leaves.iter().try_for_each(|&leaf| cpu.add(leaf))?;
+        while let Some(id) = cpu.missing_leaf().filter(|&id| format.omits_zeros() && cpu.may_be_omitted(id)) {
+            cpu.leaves.insert(id, [0; 4]);
+            cpu.omitted.push(id);
+        }
+        Ok(cpu)
+    }
+
+    /// Whether the leaf can be zero on a CPU that has it, and the dump goes on as far as it would then.
+    fn may_be_omitted(&self, id: LeafId) -> bool {
+        use cpuid::{AMD_FEATURES, AMD_PERFMON, MORE_FEATURES, MORE_FEATURES_1, PERFMON};
+        let is_last = id.leaf == self.answer(id.range().leaf, 0)[EAX] && id.leaf - 1 == self.highest_leaf;
+        [MORE_FEATURES, MORE_FEATURES_1, PERFMON, AMD_FEATURES, AMD_PERFMON].contains(&id)
+            && (self.highest_leaf > id.leaf || is_last)
+    }
+
+    /// Some tools give no subleaf numbers and just repeat the leaf. They may pass over a subleaf of 0x23 that is invalid.
+    fn implied_subleaf(&self, leaf: u32, registers: Registers) -> u32 {
+        let next = if leaf == self.last.0 && leaf != 0 { self.last.1.saturating_add(1) } else { 0 };
+        if leaf != cpuid::EXTENDED.leaf || next == 0 || registers == [0; 4] {
+            return next;
+        }
+        next.saturating_add(self.answer(leaf, 0)[EAX].unbounded_shr(next).trailing_zeros())
+    }
+
+    fn add(&mut self, Leaf { leaf, subleaf, registers }: Leaf) -> Result<()> {
+        let subleaf = subleaf.unwrap_or_else(|| self.implied_subleaf(leaf, registers));
         self.last = (leaf, subleaf);
         self.highest_leaf = self.highest_leaf.max(leaf);
         let id = LeafId::new(leaf, subleaf);
@@ -47,8 +80,28 @@ impl Cpu {
         Pmu::from_cpuid(|leaf, subleaf| self.answer(leaf, subleaf), capabilities)
     }
 
+    /// Whether this is `whole` again, as far as it goes. Only the APIC ID in leaf 1 may differ.
+    pub fn is_start_of(&self, whole: &Self) -> bool {
+        self.leaves.iter().all(|(&id, registers)| {
+            let other = whole.answer(id.leaf, id.subleaf);
+            (0..4).all(|at| registers[at] == other[at] || (id, at) == (cpuid::FEATURES, EBX))
+        })
+    }
+
+    /// Refuses the CPU with this `number` if the dump lacks a leaf of its PMU.
+    pub fn check(&self, number: usize, format: Format) -> Result<()> {
+        match self.missing_leaf() {
+            Some(id) if format == Format::Libcpuid && (id.subleaf > 0 || id.leaf - id.range().leaf >= 32) => {
+                let id = if id.subleaf > 0 { cpuid::EXTENDED } else { id };
+                refuse!("libcpuid's format cannot hold leaf {:#x}, which this CPU's PMU needs; {USE_CPUID}", id.leaf)
+            }
+            Some(id) => refuse!("the dump is truncated or incomplete: CPU {number} lacks leaf {id}; {USE_CPUID}"),
+            None => Ok(()),
+        }
+    }
+
     /// A leaf that the CPU has, that bears on the PMU, and that the dump lacks.
-    pub fn missing_leaf(&self) -> Option<LeafId> {
+    fn missing_leaf(&self) -> Option<LeafId> {
         let cpu = self.cpuid();
         let mut needed = vec![cpuid::FEATURES];
         if Vendor::of(cpu.read(cpuid::BASIC_RANGE)) == Vendor::Intel {
@@ -58,7 +111,6 @@ impl Cpu {
                 needed.extend([cpuid::MORE_FEATURES_1, cpuid::EXTENDED, cpuid::EXTENDED_COUNTERS]);
                 needed.push(cpuid::EXTENDED_EVENTS);
             }
-            needed.extend([cpuid::AMD_RANGE, cpuid::AMD_FEATURES]);
         } else {
             needed.extend([cpuid::AMD_RANGE, cpuid::AMD_FEATURES, cpuid::AMD_PERFMON]);
         }
@@ -71,10 +123,30 @@ impl Cpu {
         text.split(|c: char| !c.is_ascii_graphic()).filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ")
     }
 
-    pub(super) fn profile(&self, format: Format, recorded: Option<PerfCapabilities>) -> Profile {
+    /// The maker, and what to know of it, unless it is Intel or AMD.
+    fn other_vendor(&self) -> Option<(String, &'static str)> {
+        let name = vendor_name(self.answer(0, 0))?;
+        Some(match name.as_str() {
+            "GenuineIntel" | "AuthenticAMD" => return None,
+            "HygonGenuine" => ("Hygon".to_owned(), "which has AMD's PMU; its event encodings may differ from AMD's"),
+            "CentaurHauls" | "  Shanghai  " => (
+                "Zhaoxin or VIA".to_owned(),
+                "which enumerates its PMU as Intel does; its event encodings may differ from Intel's",
+            ),
+            _ => (format!("{name:?}"), "which is read as Intel; its leaves and event encodings may differ"),
+        })
+    }
+
+    pub(super) fn profile(&self, format: Format, recorded: Option<PerfCapabilities>, is_guest: bool) -> Profile {
         let (cpu, mut inferred) = (self.cpuid(), Vec::new());
-        let is_guest = cpu.has(cpuid::HYPERVISOR);
         let mut pmu = self.pmu(recorded.unwrap_or_default());
+        let mut vendor = pmu.vendor.to_string();
+        if let Some((name, caveat)) = self.other_vendor() {
+            inferred.push(format!("[cpu]: the vendor is {name}, {caveat}"));
+            vendor = name;
+        }
+        inferred
+            .extend(self.omitted.iter().map(|id| format!("[pmu]: leaf {id} is zero, as this tool leaves such out")));
         if recorded.is_none() && pmu.capabilities.is_some() && pmu.exists() {
             let (capabilities, basis) = likely_capabilities(&pmu, is_guest);
             inferred.push(format!("[capabilities]: the dump does not record that MSR, so {basis}"));
@@ -90,7 +162,7 @@ impl Cpu {
         let description = Some(self.brand()).filter(|brand| !brand.is_empty());
         Profile {
             name: "imported".to_owned(),
-            description: description.unwrap_or_else(|| format!("{} {}", pmu.vendor, pmu.signature)),
+            description: description.unwrap_or_else(|| format!("{vendor} {}", pmu.signature)),
             source: format!("{format}{}", if is_guest { ", taken in a guest" } else { "" }),
             inferred,
             uninterpreted: raw_leaves(&pmu, &BTreeMap::new()).into_iter().filter_map(rest).collect(),

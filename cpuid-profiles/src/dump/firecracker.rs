@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::format::Item;
+use super::format::{self, Listing};
 use crate::{Error, Result, msr};
 
 #[derive(Deserialize)]
@@ -62,8 +62,8 @@ fn number<T: TryFrom<u64>>(text: &str) -> Result<T> {
         .ok_or_else(|| Error::Invalid(format!("{text:?} is not a valid number")))
 }
 
-/// The items of a fingerprint, or `None` if the text is not JSON of this kind.
-pub(super) fn items(text: &str) -> Result<Option<Vec<Item>>> {
+/// The leaves of a fingerprint, or `None` if the text is not JSON of this kind.
+pub(super) fn read(text: &str) -> Result<Option<Listing>> {
     if text.contains("\"adjustments\"") {
         refuse!("this is a Cloud Hypervisor profile: only a patch on a host's CPUID, not a dump; {USE_A_DUMP}");
     }
@@ -89,12 +89,13 @@ pub(super) fn items(text: &str) -> Result<Option<Vec<Item>>> {
     if leaves.first().is_none_or(|(leaf, ..)| *leaf != 0) {
         return Err(template());
     }
-    let item = |(leaf, subleaf, registers)| Item::Leaf { leaf, subleaf: Some(subleaf), registers };
-    let mut items: Vec<_> = leaves.into_iter().map(item).collect();
+    let leaf = |(leaf, subleaf, registers)| format::Leaf { leaf, subleaf: Some(subleaf), registers };
+    let mut listing = Listing::default();
+    listing.views.insert(String::new(), leaves.into_iter().map(leaf).collect());
     for register in &configuration.msr_modifiers {
         if number::<u32>(&register.addr)? == msr::PERF_CAPABILITIES.0 {
-            items.push(Item::Capabilities(number(&register.bitmap)?));
+            listing.capabilities = Some(number(&register.bitmap)?);
         }
     }
-    Ok(Some(items))
+    Ok(Some(listing))
 }

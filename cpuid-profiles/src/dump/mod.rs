@@ -1,14 +1,15 @@
-//! CPUID dumps in other tools' formats, which are told apart by their content.
+//! CPUID dumps, as other tools print them and people paste them.
 
 mod cpu;
 mod firecracker;
 mod format;
+mod line;
 mod text;
 
 use std::fmt;
 
 use self::cpu::Cpu;
-use self::format::{Format, Item};
+use self::format::{Format, GUEST, HOST, Leaf, Listing, USE_CPUID};
 use crate::cpuid::{self, EAX};
 use crate::registers::PerfCapabilities;
 use crate::{Error, Pmu, Profile, Result};
@@ -19,7 +20,8 @@ const MAX_CORE_KINDS: usize = 16;
 /// The logical CPUs of a dump that have the same kind and the same PMU.
 #[derive(Clone, Debug)]
 pub struct Core {
-    /// `p` or `e`, or `cpu` and the first CPU's number where those would not tell the kinds apart.
+    /// `p` or `e`, or `cpu` and the first CPU's number where those would not tell the kinds apart. Where a
+    /// text has several machines, it is or starts with the machine's name, such as `guest`.
     pub name: String,
     /// CPUID.0x1A:EAX.
     pub kind: u32,
@@ -32,142 +34,175 @@ pub struct Core {
 pub struct Dump {
     /// Never empty.
     pub cores: Vec<Core>,
-    is_hybrid: bool,
+    /// The views, such as the host's in a guest's log, that give no profile.
+    unusable: Vec<(String, Error)>,
+    /// Why the user has to choose among the cores.
+    ambiguity: Option<&'static str>,
 }
 
 struct Group {
+    /// Whose leaves these are, where the text says.
+    view: String,
     cpu: Cpu,
-    identity: (u32, Pmu),
+    kind: u32,
+    pmu: Pmu,
+    is_guest: bool,
     first_cpu: usize,
     cpus: usize,
 }
 
-/// Sorts CPUs into groups as they are read, so that memory does not grow with their number.
-#[derive(Default)]
-struct Reader {
-    groups: Vec<Group>,
-    current: Option<Cpu>,
-    finished: usize,
-    capabilities: Option<PerfCapabilities>,
-}
-
-impl Reader {
-    fn take(&mut self, item: Item, format: Option<Format>) -> Result<()> {
-        match item {
-            Item::Capabilities(value) => self.capabilities = self.capabilities.or(Some(value.into())),
-            Item::Leaf { leaf, subleaf, registers } => {
-                if leaf == 0 {
-                    self.finish_cpu(format)?;
-                    self.current = Some(Cpu::default());
-                }
-                // Leaves above the first leaf 0 are quoted in a mail's prose, or all that is left of a CPU.
-                self.current.as_mut().map(|cpu| cpu.add(leaf, subleaf, registers)).transpose()?;
-            }
+/// The CPUs of one view, with those that are alike in one group.
+fn groups(view: &str, leaves: &[Leaf], format: Format) -> Result<Vec<Group>> {
+    let mut groups: Vec<Group> = Vec::new();
+    // Leaves above the first leaf 0 are quoted in a mail's prose, or all that is left of a CPU.
+    let cpus = leaves.chunk_by(|_, next| next.leaf != 0).filter(|leaves| leaves[0].leaf == 0);
+    for (number, leaves) in cpus.enumerate() {
+        let cpu = Cpu::of(leaves, format)?;
+        match cpu.check(number, format) {
+            Ok(()) => {}
+            // As after `cpuid -r | head -100`.
+            Err(_) if groups.iter().any(|whole| !whole.is_hybrid() && cpu.is_start_of(&whole.cpu)) => continue,
+            Err(error) => return Err(error),
         }
-        Ok(())
-    }
-
-    fn finish_cpu(&mut self, format: Option<Format>) -> Result<()> {
-        let Some(cpu) = self.current.take() else { return Ok(()) };
-        let number = self.finished;
-        match cpu.missing_leaf() {
-            Some(id) if format == Some(Format::Libcpuid) && (id.subleaf > 0 || id.leaf - id.range().leaf >= 32) => {
-                let id = if id.subleaf > 0 { cpuid::EXTENDED } else { id };
-                refuse!("libcpuid's format cannot hold leaf {:#x}, which this CPU's PMU needs; use `cpuid -r`", id.leaf)
-            }
-            Some(id) => refuse!("the dump is truncated or incomplete: CPU {number} lacks leaf {id}"),
-            None => self.finished += 1,
-        }
-        let identity = (cpu.cpuid().read(cpuid::CORE_KIND)[EAX], cpu.pmu(PerfCapabilities::new()));
-        match self.groups.iter_mut().find(|group| group.identity == identity) {
-            Some(group) if cpu.highest_leaf < group.cpu.highest_leaf => {
-                let last = cpu.highest_leaf;
-                refuse!("the dump is truncated: CPU {number} ends at leaf {last:#x}, before the others do")
-            }
+        let (kind, pmu) = (cpu.cpuid().read(cpuid::CORE_KIND)[EAX], cpu.pmu(PerfCapabilities::new()));
+        let is_guest = view == GUEST || cpu.cpuid().has(cpuid::HYPERVISOR);
+        match groups.iter_mut().find(|group| (group.kind, &group.pmu, group.is_guest) == (kind, &pmu, is_guest)) {
             Some(group) => group.cpus += 1,
-            None => self.groups.push(Group { cpu, identity, first_cpu: number, cpus: 1 }),
+            None => groups.push(Group { view: view.to_owned(), cpu, kind, pmu, is_guest, first_cpu: number, cpus: 1 }),
         }
-        if self.groups.len() > MAX_CORE_KINDS {
+        if groups.len() > MAX_CORE_KINDS {
             refuse!("the dump has more than {MAX_CORE_KINDS} kinds of core");
         }
-        Ok(())
+    }
+    // Two dumps in one mail.
+    if view.is_empty() && groups.iter().any(|group| group.is_guest != groups[0].is_guest) {
+        groups.iter_mut().for_each(|group| group.view = if group.is_guest { GUEST } else { HOST }.to_owned());
+    }
+    Ok(groups)
+}
+
+impl Group {
+    fn is_hybrid(&self) -> bool {
+        self.cpu.cpuid().has(cpuid::HYBRID)
     }
 
-    fn finish(mut self, format: Format) -> Result<Dump> {
-        self.finish_cpu(Some(format))?;
-        if self.groups.is_empty() {
-            refuse!("there is no leaf 0: this is a list of features, or a dump that is truncated at the top");
-        }
-        let letter = |group: &Group| match group.identity.0 >> 24 {
+    fn letter(&self) -> Option<&'static str> {
+        match self.kind >> 24 {
             0x40 => Some("p"),
             0x20 => Some("e"),
             _ => None,
-        };
-        let core = |group: &Group| {
-            let is_alone = self.groups.iter().filter(|other| letter(other) == letter(group)).count() == 1;
-            let name = match letter(group) {
-                Some(letter) if is_alone => letter.to_owned(),
-                _ => format!("cpu{}", group.first_cpu),
-            };
-            let mut profile = group.cpu.profile(format, self.capabilities);
-            if self.groups.len() > 1 {
-                profile.description += &format!(", core kind {name}");
-            }
-            Core { name, kind: group.identity.0, first_cpu: group.first_cpu, cpus: group.cpus, profile }
-        };
-        let is_hybrid = self.groups.iter().any(|group| group.cpu.cpuid().has(cpuid::HYBRID));
-        Ok(Dump { cores: self.groups.iter().map(core).collect(), is_hybrid })
+        }
     }
+
+    fn name(&self, all: &[Self], has_views: bool) -> String {
+        let siblings = || all.iter().filter(|other| other.view == self.view);
+        let kind = match self.letter() {
+            Some(letter) if siblings().filter(|other| other.letter() == Some(letter)).count() == 1 => letter.to_owned(),
+            _ => format!("cpu{}", self.first_cpu),
+        };
+        match siblings().count() {
+            _ if !has_views || self.view.is_empty() => kind,
+            1 => self.view.clone(),
+            _ => format!("{}-{kind}", self.view),
+        }
+    }
+}
+
+/// Why a text without a leaf 0 gives no profile.
+fn without_leaf_0(lower: &str, listing: &Listing) -> Error {
+    let perfmon = listing.views.values().flatten().find(|leaf| leaf.leaf == cpuid::PERFMON.leaf);
+    let seen = perfmon.map(|perfmon| {
+        let answer = |leaf, _| match leaf {
+            0 => [perfmon.leaf, 0, 0, 0],
+            _ if leaf == perfmon.leaf => perfmon.registers,
+            _ => [0; 4],
+        };
+        format!(" (leaf 0xa alone says: {})", Pmu::from_cpuid(answer, PerfCapabilities::new()).summary())
+    });
+    Error::Invalid(match format::explain(lower) {
+        Some(explanation) if seen.is_none() => explanation,
+        _ if listing.views.is_empty() => {
+            format!("neither a profile nor a CPUID dump, as no line has a leaf and its four registers; {USE_CPUID}")
+        }
+        _ => format!(
+            "there is no leaf 0, so this is only a part of a dump or a list of features{}; \
+             run `cpuid -r`, leave out `-l`, and import all of its output",
+            seen.unwrap_or_default()
+        ),
+    })
 }
 
 impl Dump {
     pub fn parse(text: &str) -> Result<Self> {
-        let mut reader = Reader::default();
-        if let Some(items) = firecracker::items(text)? {
-            items.into_iter().try_for_each(|item| reader.take(item, Some(Format::Firecracker)))?;
-            return reader.finish(Format::Firecracker);
+        let lower = text.to_ascii_lowercase();
+        let (listing, format) = match firecracker::read(text)? {
+            Some(listing) => (listing, Format::Firecracker),
+            None => (text::read(text, &lower)?, Format::of(&lower)),
+        };
+        if lower.contains("<cpudata") && !lower.contains("</cpudata>") {
+            refuse!("the dump is truncated: </cpudata> is missing");
         }
-        let mut items = text::Items::new(text);
-        while let Some(item) = items.next() {
-            reader.take(item?, items.format)?;
+        if listing.views.len() > MAX_CORE_KINDS {
+            refuse!("the text lists the leaves of more than {MAX_CORE_KINDS} guests and hosts");
         }
-        match items.format {
-            Some(Format::Libvirt) if text.contains("<cpudata") && !text.contains("</cpudata>") => {
-                refuse!("the dump is truncated: </cpudata> is missing")
+        let (mut all, mut unusable) = (Vec::new(), Vec::new());
+        for (view, leaves) in &listing.views {
+            match groups(view, leaves, format) {
+                Ok(groups) => all.extend(groups),
+                Err(error) => unusable.push((view.clone(), error)),
             }
-            Some(format) => reader.finish(format),
-            None => refuse!(
-                "neither a profile nor a CPUID dump; dumps can come from `cpuid -r` (the -r is needed), AIDA64, \
-                 libcpuid, libvirt's CPU data or a Firecracker fingerprint"
-            ),
         }
+        let Some(first) = all.first() else {
+            return Err(unusable.pop().map_or_else(|| without_leaf_0(&lower, &listing), |(_, error)| error));
+        };
+        let has_views = !unusable.is_empty() || all.iter().any(|group| group.view != first.view);
+        // Nothing says whose MSR it is.
+        let capabilities = if has_views { None } else { listing.capabilities.map(PerfCapabilities::from) };
+        let core = |group: &Group| {
+            let name = group.name(&all, has_views);
+            let mut profile = group.cpu.profile(format, capabilities, group.is_guest);
+            if has_views {
+                profile.source += &format!(" ({name})");
+            } else if all.len() > 1 {
+                profile.description += &format!(", core kind {name}");
+            }
+            Core { name, kind: group.kind, first_cpu: group.first_cpu, cpus: group.cpus, profile }
+        };
+        let ambiguity = match (has_views, all.iter().any(Group::is_hybrid), all.len()) {
+            (true, ..) => Some("this text has the leaves of more than one machine, such as a guest and its host"),
+            (_, true, 1) => Some("this CPU is hybrid, but the dump is truncated or shows only one kind of core"),
+            (_, true, _) => Some("this CPU is hybrid, and each kind of core has its own PMU"),
+            (_, false, 1) => None,
+            (_, false, _) => Some("the CPUs in this dump differ"),
+        };
+        Ok(Self { cores: all.iter().map(core).collect(), unusable, ambiguity })
     }
 
     /// The profile of one kind of core: by its name, its value of CPUID.0x1A:EAX, or `cpu` and its first CPU's number.
-    /// A CPU that is not hybrid needs no choice.
+    /// One CPU that is not hybrid needs no choice.
     pub fn profile(&self, choice: Option<&str>) -> Result<Profile> {
-        let is_chosen = |core: &&Core| match choice {
-            Some(choice) => [core.name.clone(), format!("{:#x}", core.kind), format!("cpu{}", core.first_cpu)]
-                .iter()
-                .any(|name| name.eq_ignore_ascii_case(choice)),
-            None => self.cores.len() == 1 && !self.is_hybrid,
+        let is_chosen = |core: &&Core| {
+            let names = [core.name.clone(), format!("{:#x}", core.kind), format!("cpu{}", core.first_cpu)];
+            choice.map_or(self.ambiguity.is_none(), |choice| names.iter().any(|name| name.eq_ignore_ascii_case(choice)))
         };
-        self.cores.iter().find(is_chosen).map(|core| core.profile.clone()).ok_or_else(|| {
-            let problem = match (choice, self.cores.len()) {
-                (Some(choice), _) => format!("the dump has no core kind {choice:?}"),
-                (None, 1) => "this CPU is hybrid, but the dump is truncated or shows only one kind of core".to_owned(),
-                (None, _) => "this CPU is hybrid, and each kind of core has its own PMU".to_owned(),
-            };
-            let kinds: String = self.cores.iter().map(|core| format!("\n  {core}")).collect();
-            Error::Invalid(format!("{problem}; choose one with `pmucheck profile import DUMP --core KIND`:{kinds}"))
-        })
+        let problem = match (&self.cores.iter().filter(is_chosen).collect::<Vec<_>>()[..], choice) {
+            ([core], _) => return Ok(core.profile.clone()),
+            (_, Some(choice)) => format!("{choice:?} does not name one usable CPU of the dump"),
+            (_, None) => self.ambiguity.unwrap_or_default().to_owned(),
+        };
+        let mut kinds: String = self.cores.iter().map(|core| format!("\n  {core}")).collect();
+        kinds.extend(self.unusable.iter().map(|(view, error)| format!("\n  ({view} cannot be used: {error})")));
+        refuse!("{problem}; choose one with `pmucheck profile import DUMP --core KIND`:{kinds}")
     }
 }
 
 impl fmt::Display for Core {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { name, kind, first_cpu, cpus, .. } = self;
-        write!(f, "--core {name:<6} {cpus} of the CPUs, from CPU {first_cpu}; leaf 0x1a is {kind:#x}")?;
+        write!(f, "--core {name:<6} {cpus} of the CPUs, from CPU {first_cpu}")?;
+        if *kind != 0 {
+            write!(f, "; leaf 0x1a is {kind:#x}")?;
+        }
         self.profile.x86().map_or(Ok(()), |pmu| write!(f, "; {}", pmu.summary()))
     }
 }

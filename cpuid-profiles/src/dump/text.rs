@@ -1,144 +1,139 @@
-//! The dump formats that have one leaf to a line.
-//!
-//! They are read as a stream of words, so that indents, quote marks, a log's prefixes and wrapped lines do not matter.
+//! The leaves in a text, line by line, and whose they are.
 
-use super::format::{Format, Item};
-use crate::cpuid::Registers;
-use crate::{Error, Result, msr};
+use super::cpu::vendor_name;
+use super::format::{GUEST, HOST, Leaf, Listing};
+use super::line::{self, Found, Index};
+use crate::{Error, Result};
 
-#[derive(Clone)]
-pub(super) struct Items<'a> {
-    text: &'a str,
-    /// Where the next word is looked for.
-    at: usize,
-    /// The format of the first leaf. Lines in other formats are then only text around the dump.
-    pub(super) format: Option<Format>,
+/// A longer line is no part of a dump, even of one that has lost its line ends.
+const MAX_LINE_BYTES: usize = 1 << 20;
+/// Into how many lines a mail program may have wrapped one.
+const MAX_WRAPS: usize = 3;
+/// VMware's comparison with the guest lists a host's leaf only where the two differ.
+const COMPARED_HOST: &str = "compared host";
+
+#[derive(Default)]
+struct Scanner<'a> {
+    listing: Listing,
+    /// The name of Xen's policy that is being listed.
+    policy: String,
+    /// Whether the latest leaf 0 came with a subleaf.
+    has_subleaves: bool,
+    /// The leaf on the line above, and that line's words.
+    above: Option<(Leaf, Vec<&'a str>)>,
 }
 
-fn is_in_word(byte: &u8) -> bool {
-    byte.is_ascii_alphanumeric() || *byte == b'_'
+/// The word nearest to the registers that says whose they are.
+fn owner(head: &[&str]) -> Option<&'static str> {
+    match head {
+        [.., "cpuid", _, "level", _, _] if !head.contains(&"vs") => Some(HOST),
+        _ => head.iter().rev().find_map(|word| match *word {
+            "gst" | "guest" => Some(GUEST),
+            "hst" | "host" | "hostcpuid" => Some(HOST),
+            _ => None,
+        }),
+    }
 }
 
-fn without_0x(word: &str) -> Option<&str> {
-    word.strip_prefix("0x").or(word.strip_prefix("0X"))
-}
-
-fn hex(digits: &str) -> Option<u32> {
-    u32::from_str_radix(digits, 16).ok()
-}
-
-/// All eight digits must be there, or a line that was cut would give a smaller number.
-fn register(word: &str) -> Option<u32> {
-    Some(without_0x(word).unwrap_or(word)).filter(|digits| digits.len() == 8).and_then(hex)
-}
-
-impl<'a> Items<'a> {
-    pub fn new(text: &'a str) -> Self {
-        Self { text, at: 0, format: None }
-    }
-
-    fn word(&mut self) -> Option<&'a str> {
-        let bytes = self.text.as_bytes();
-        let start = self.at + bytes[self.at..].iter().position(is_in_word)?;
-        self.at = start + bytes[start..].iter().take_while(|byte| is_in_word(byte)).count();
-        Some(&self.text[start..self.at])
-    }
-
-    /// What `read` makes of the next words. They are left in place if it makes nothing of them.
-    fn attempt<T>(&mut self, read: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
-        let mut ahead = self.clone();
-        let value = read(&mut ahead)?;
-        *self = ahead;
-        Some(value)
-    }
-
-    fn keyword(&mut self, wanted: &str) -> Option<()> {
-        self.attempt(|ahead| ahead.word()?.eq_ignore_ascii_case(wanted).then_some(()))
-    }
-
-    fn index(&mut self) -> Option<u32> {
-        hex(without_0x(self.word()?)?)
-    }
-
-    fn named(&mut self, name: &str) -> Option<u32> {
-        self.keyword(name)?;
-        register(self.word()?)
-    }
-
-    fn named_registers(&mut self) -> Option<Registers> {
-        Some([self.named("eax")?, self.named("ebx")?, self.named("ecx")?, self.named("edx")?])
-    }
-
-    fn bare_registers(&mut self) -> Option<Registers> {
-        let mut next = || register(self.word()?);
-        Some([next()?, next()?, next()?, next()?])
-    }
-
-    /// The format, leaf and subleaf, if a leaf's line starts with the word `first`.
-    fn head(&mut self, first: &str) -> Option<(Format, u32, Option<u32>)> {
-        let is = |word: &str| first.eq_ignore_ascii_case(word);
-        let head = if is("cpuid") && self.keyword("eax_in").is_some() {
-            let leaf = self.index()?;
-            (Format::Libvirt, leaf, self.keyword("ecx_in").map_or(Some(0), |()| self.index()))
-        } else if is("cpuid") {
-            (Format::Aida64, self.word().filter(|word| without_0x(word).is_none()).and_then(register)?, None)
-        } else if is("basic_cpuid") || is("ext_cpuid") {
-            let index: u8 = self.word()?.parse().ok()?;
-            (Format::Libcpuid, u32::from(index) | if is("ext_cpuid") { 0x8000_0000 } else { 0 }, Some(0))
-        } else {
-            let leaf = without_0x(first).and_then(register)?;
-            let subleaf = self.index()?;
-            if self.text[self.at..].starts_with(':') { (Format::CpuidRaw, leaf, Some(subleaf)) } else { return None }
-        };
-        self.format.is_none_or(|format| format == head.0).then_some(head)
-    }
-
-    /// IA32_PERF_CAPABILITIES, as libvirt, AIDA64 and the boot image write it after the word "msr".
-    fn capabilities(&mut self) -> Option<u64> {
-        let is_libvirt = self.keyword("index").is_some();
-        let address = self.word()?;
-        if hex(without_0x(address).unwrap_or(address))? != msr::PERF_CAPABILITIES.0 {
-            return None;
+impl<'a> Scanner<'a> {
+    fn leaf(&self, found: &Found) -> Option<Leaf> {
+        let (registers, above) = (found.registers, self.above.as_ref().map(|(leaf, _)| *leaf));
+        match found.index {
+            // A hex dump starts at offset 0 too.
+            Index::Leaf(0, _) if vendor_name(registers).is_none() => None,
+            // Where only their places tell the numbers apart, a line that is one short has lost a register.
+            Index::Leaf(1.., None) if self.has_subleaves && !found.is_named => None,
+            Index::Leaf(leaf, subleaf) => Some(Leaf { leaf, subleaf, registers }),
+            Index::Subleaf(subleaf) if found.is_named => Some(Leaf { subleaf: Some(subleaf), registers, ..above? }),
+            // VirtualBox prints the host's registers under the guest's.
+            Index::None if found.head.last() == Some(&"hst") => Some(Leaf { registers, ..above? }),
+            _ => None,
         }
-        if is_libvirt {
-            return Some(u64::from(self.named("edx")?) << 32 | u64::from(self.named("eax")?));
-        }
-        let first = self.word()?;
-        let digits = match without_0x(first) {
-            Some(digits) => digits.to_owned(),
-            None => [first, self.word()?, self.word()?, self.word()?].concat(),
-        };
-        if digits.len() == 16 { u64::from_str_radix(&digits, 16).ok() } else { None }
     }
-}
 
-impl Iterator for Items<'_> {
-    type Item = Result<Item>;
+    fn starts_with_leaf(&self, words: &[&str]) -> bool {
+        line::find(words).is_some_and(|found| self.leaf(&found).is_some())
+    }
 
-    fn next(&mut self) -> Option<Self::Item> {
-        loop {
-            let first = self.word()?;
-            let start = self.at;
-            if first.eq_ignore_ascii_case("msr")
-                && let Some(value) = self.attempt(Self::capabilities)
-            {
-                return Some(Ok(Item::Capabilities(value)));
+    /// Takes every leaf in `words`.
+    fn take(&mut self, words: &[&'a str]) {
+        let mut start = 0;
+        while let Some(found) = line::find(&words[start..])
+            && let Some(leaf) = self.leaf(&found)
+        {
+            if leaf.leaf == 0 {
+                self.has_subleaves = leaf.subleaf.is_some() && !found.is_tagged;
             }
-            let Some((format, leaf, subleaf)) = self.attempt(|ahead| ahead.head(first)) else { continue };
-            let registers = self.attempt(match format {
-                Format::Aida64 | Format::Libcpuid => Self::bare_registers,
-                _ => Self::named_registers,
-            });
-            match registers {
-                Some(registers) => {
-                    self.format = Some(format);
-                    let tag = |ahead: &mut Self| ahead.keyword("SL").and_then(|()| hex(ahead.word()?));
-                    return Some(Ok(Item::Leaf { leaf, subleaf: subleaf.or_else(|| self.attempt(tag)), registers }));
+            let owner = owner(found.head);
+            if found.head.contains(&"vs") {
+                let compared = self.listing.views.entry(COMPARED_HOST.to_owned()).or_default();
+                compared.pop_if(|last| (last.leaf, last.subleaf) == (leaf.leaf, leaf.subleaf));
+                compared.push(leaf);
+            }
+            if !found.head.contains(&"vs") || owner == Some(GUEST) {
+                self.listing.views.entry(owner.unwrap_or(&self.policy).to_owned()).or_default().push(leaf);
+            }
+            self.above = Some((leaf, words[start..][..found.length].to_vec()));
+            start += found.length;
+        }
+    }
+
+    /// Whether `words`, which hold no leaf, are numbers and labels in the places where the line above has them.
+    fn is_damaged(&self, words: &[&str]) -> bool {
+        let is_number = |word: &str| word.starts_with("0x") || line::hex(word).is_some();
+        let is_like = |(word, above): (&&str, &&str)| above.starts_with(word) || is_number(word) && is_number(above);
+        words.iter().any(|word| line::marked_hex(word).is_some())
+            && self.above.as_ref().is_some_and(|(_, above)| words.iter().zip(above).all(is_like))
+    }
+}
+
+/// The listing in `text`, of which `lower` is the lower case.
+pub fn read(text: &str, lower: &str) -> Result<Listing> {
+    let mut scanner = Scanner::default();
+    let mut offset = 0;
+    let mut lines = lower.split_inclusive(['\n', '\r']);
+    while let Some(first) = lines.next() {
+        let start = offset;
+        offset += first.len();
+        let mut words: Vec<_> = if first.len() > MAX_LINE_BYTES { continue } else { line::words(first).collect() };
+        scanner.listing.capabilities = scanner.listing.capabilities.or_else(|| line::capabilities(&words));
+        if let [name @ .., "policy", _, "leaves", _, "msrs"] = &words[..] {
+            scanner.policy = name.join("-");
+        }
+        // A number without leading zeros shows that it is whole only by what follows it.
+        if offset == lower.len() && words.last().is_some_and(|word| first.ends_with(word) && word.starts_with("0x")) {
+            words.pop_if(|word| word.len() < 10);
+        }
+        let heads_subleaves = words.last() == Some(&"subleafs");
+        let has_number = words.iter().any(|word| line::marked_hex(word).is_some());
+        if has_number && !scanner.starts_with_leaf(&words) {
+            let (mut ahead, mut joined, mut end) = (lines.clone(), words.clone(), offset);
+            // A line end may count twice, as CR and LF.
+            for _ in 0..2 * MAX_WRAPS {
+                let Some(next) = ahead.next().filter(|next| next.len() <= MAX_LINE_BYTES) else { break };
+                let more: Vec<_> = line::words(next).collect();
+                if line::find(&more).is_some_and(|found| !heads_subleaves && found.has_index()) {
+                    break;
                 }
-                // Prose above the dump may look like the start of a line, as in "CPUID 000806F8".
-                None if self.format.is_none() => {}
-                None => return Some(Err(Error::at(self.text, start, "this line of the dump is cut off or damaged"))),
+                end += next.len();
+                joined.extend(more);
+                if scanner.starts_with_leaf(&joined) {
+                    (lines, words, offset) = (ahead, joined, end);
+                    break;
+                }
             }
         }
+        if scanner.starts_with_leaf(&words) {
+            scanner.take(&words);
+        } else if scanner.is_damaged(&words) {
+            return Err(Error::at(text, start, "this line of the dump is cut off or damaged"));
+        } else if !words.is_empty() {
+            scanner.above = None;
+        }
     }
+    let mut listing = scanner.listing;
+    if let Some(compared) = listing.views.shift_remove(COMPARED_HOST) {
+        listing.views.entry(HOST.to_owned()).or_insert(compared);
+    }
+    Ok(listing)
 }

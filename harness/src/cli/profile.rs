@@ -31,7 +31,7 @@ enum Command {
     },
     /// Turn a CPUID dump into a TOML profile
     Import {
-        /// From `cpuid -r`, AIDA64, libcpuid, libvirt, Firecracker or the boot image; - is standard input
+        /// Any text with CPUID leaves and their registers, such as the output of `cpuid -r`; - is standard input
         dump: PathBuf,
         #[command(flatten)]
         core: CoreChoice,
@@ -43,7 +43,7 @@ enum Command {
 
 #[derive(clap::Args, Debug)]
 struct CoreChoice {
-    /// The kind of core to take from a hybrid CPU's dump, such as p or e; leave it out to have them listed
+    /// The kind of core to take from a dump that has several, such as p, e, guest or host; leave it out to have them listed
     #[arg(long = "core", value_name = "KIND")]
     kind: Option<String>,
 }
@@ -76,6 +76,10 @@ pub fn run(args: Args) -> Result<()> {
                 output::check_replaceable(file.as_deref(), &[])?;
             }
             output::write(file.as_deref(), text)?;
+            // On standard output, the profile shows these itself.
+            if file.is_some() {
+                profile.inferred.iter().for_each(|note| output::note(format!("inferred: {note}")));
+            }
             for contradiction in contradictions(&profile) {
                 output::note(format!("contradiction: {contradiction}"));
             }
