@@ -7,6 +7,7 @@ mod layout;
 #[macro_use]
 mod input;
 
+mod branch_events;
 mod compare;
 mod contradictions;
 mod counter;
@@ -29,6 +30,7 @@ mod profile;
 pub mod registers;
 pub mod uncore;
 
+pub use branch_events::{BranchEvents, BranchKinds};
 pub use compare::Comparison;
 pub use counter::Counter;
 pub use dump::{Core, Dump};

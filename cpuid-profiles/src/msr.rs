@@ -8,7 +8,7 @@ use crate::registers::{
     PerfCapabilities,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Msr(pub u32);
 
 /// Registers of one kind at evenly spaced addresses.
@@ -112,6 +112,11 @@ msrs! {
 impl Msr {
     fn named(self) -> Option<(&'static MsrRange, u8)> {
         NAMED.iter().find_map(|range| Some((range, range.index_of(self)?)))
+    }
+
+    /// Whether an event may keep its filter here: offcore response, off-module response, load latency or front end.
+    pub fn is_event_filter(self) -> bool {
+        matches!(self.0, 0x1a6 | 0x1a7 | 0x3e0..=0x3e3 | 0x3f6 | 0x3f7)
     }
 
     /// Whether this is one of the registers above.

@@ -1,7 +1,9 @@
 //! Encoding and decoding the events of vendor files.
 
 use pmucheck_profiles::registers::AmdEventSelect;
-use pmucheck_profiles::{Counter, EventFile, FileEvent, Msr, Need, Pmu, Profile, Signature, Unit};
+use pmucheck_profiles::{
+    BranchEvents, BranchKinds, Counter, EventFile, FileEvent, Msr, Need, Pmu, Profile, Signature, Unit,
+};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rstest::rstest;
@@ -36,6 +38,8 @@ const FABRIC: &str = "Unit=DFPMC; EventCode=0xd1f";
 #[case::version_6("clearwater-forest", "EventCode=0x24; UMask=0x01; UMaskExt=0x80; Equal=1", 0x8010_0000_0124)]
 #[case::renamed_mask("clearwater-forest", "EventCode=0x24; UMask2=0x80", 0x8000_0000_0024)]
 #[case::linux_joins_both_masks("clearwater-forest", "EventCode=0x24; UMask=0x17f", 0x100_0000_7f24)]
+#[case::nova_lake("all-events", "EventCode=0xc0; Offmodule=0; CounterType=PGMABLE; ProgrammingRestriction=None", 0xc0)]
+#[case::unknown_but_blank("haswell", "EventCode=0x3c; One=0; Two=0x00,0x00; Three=; Four=null", 0x3c)]
 #[case::amd_core("zen2", "EventCode=0x28a; UMask=0x01; BriefDescript6ion=misspelt", 0x2_0000_018a)]
 #[case::zen4_l3("zen4", &format!("{L3}; EnAllCores=0x1; EnAllSlices=0x1; SliceId=0x3; ThreadMask=0x3"), 0x0303_c000_0000_3fad)]
 #[case::narrow_fabric("zen2", "Unit=DFPMC; EventCode=0x3d1f; UMask=0x3e", 0x1800_000d_0000_3e1f)]
@@ -51,7 +55,7 @@ fn encodes(#[case] profile: &str, #[case] fields: &str, #[case] select: u64) {
 }
 
 #[rstest]
-#[case::unknown_field("haswell", "EventCode=0x3c; Filter=0", "\"Filter\" is unknown")]
+#[case::unknown_field("haswell", "EventCode=0x3c; Filter=2", "\"Filter\" is unknown")]
 #[case::other_vendors_field("haswell", "EventCode=0x3c; ThreadMask=3", "ThreadMask 0x3 does not fit")]
 #[case::hex_without_prefix("haswell", "EventCode=3c", "not a number")]
 #[case::no_second_mask("haswell", "EventCode=0x24; UMask=0x17f", "does not fit")]
@@ -94,6 +98,7 @@ fn precise_retire_is_bit_43_and_no_part_of_an_event() {
 
 #[rstest]
 #[case("EventCode=0x2A, 0x2B; UMask=0x01; MSRIndex=0x1a6,0x1a7; MSRValue=0x10", &[(0x12a, 0x1a6), (0x12b, 0x1a7)])]
+#[case("EventCode=0xD7; UMask=1,2,4; MSRIndex=0x3E0,0x3E1,0x3E2; MSRValue=1; Offmodule=1", &[(0x1d7, 0x3e0), (0x2d7, 0x3e1), (0x4d7, 0x3e2)])]
 #[case("EventCode=0xB7; UMask=0x01,0x02; MSRIndex=0x1a7; MSRValue=0x10", &[(0x2b7, 0x1a7)])]
 #[case("EventCode=0xB7; UMask=0x1; MSRIndex=0x1a6,0x1a7; MSRValue=0x10", &[(0x1b7, 0x1a6)])]
 fn lists_pair_with_their_msrs(#[case] fields: &str, #[case] wanted: &[(u64, u32)]) {
@@ -135,7 +140,7 @@ fn a_name_with_two_encodings_is_refused() {
     let twice =
         |code| format!(r#"[{{"EventName": "a", "EventCode": "1"}}, {{"EventName": "A", "EventCode": "{code}"}}]"#);
     assert_eq!(parse(&twice(1), &pmu("zen4")).unwrap().events.len(), 1);
-    assert!(parse(&twice(2), &pmu("zen4")).unwrap().find("a").is_err());
+    assert!(parse(&twice(2), &pmu("zen4")).unwrap_err().to_string().contains("defined twice"));
 }
 
 #[rstest]
@@ -147,6 +152,79 @@ fn a_name_with_two_encodings_is_refused() {
 fn refuses_a_whole_file(#[case] profile: &str, #[case] text: &str, #[case] reason: &str) {
     let error = parse(text, &pmu(profile)).unwrap_err().to_string();
     assert!(error.contains(reason), "{error}");
+}
+
+#[rstest]
+fn an_unknown_field_that_is_set_is_refused_whatever_its_type(#[values("true", "[1]", "-1", "0.5")] value: &str) {
+    let text = format!(r#"[{{"EventName": "a", "EventCode": 1, "Off": false, "Empty": null, "New": {value}}}]"#);
+    assert!(parse(&text, &pmu("haswell")).unwrap_err().to_string().contains("\"New\" is unknown"));
+}
+
+#[test]
+fn a_file_with_no_usable_event_has_one_line_for_each_reason() {
+    let text = r#"[{"EventName": "a", "EventCode": "1", "Unit": "BOX"}, {"EventName": "b", "EventCode": "2", "Unit": "BOX"},
+                   {"EventName": "c", "EventCode": "z"}]"#;
+    let error = parse(text, &pmu("haswell")).unwrap_err().to_string();
+    assert!(error.lines().count() == 3 && error.contains("2 events such as a are refused"), "{error}");
+}
+
+#[test]
+fn msrs_without_a_unit_mask_of_their_own_are_kept() {
+    let event = event("all-events", "EventCode=0x2a; UMask=1; MSRIndex=0x3e0,0x3e1,0x3e2,0x3e3; MSRValue=5");
+    assert_eq!(event.select(), 0x12a);
+    assert_eq!(Vec::from_iter(event.second_msrs().map(|msr| msr.0)), [0x3e0, 0x3e1, 0x3e2, 0x3e3]);
+}
+
+#[rstest]
+#[case("sapphire-rapids", None, Some(2))]
+#[case("clearwater-forest", None, Some(1))]
+#[case("sierra-forest", None, Some(1))]
+#[case("all-events", None, None)]
+#[case("all-events", Some("P"), Some(2))]
+#[case("sapphire-rapids", Some("atom"), Some(1))]
+#[case("sapphire-rapids", Some("huge"), None)]
+fn a_hybrid_folder_gives_one_kind_of_core(
+    #[case] profile: &str,
+    #[case] choice: Option<&str>,
+    #[case] code: Option<u64>,
+    #[values(false, true)] is_linux: bool,
+) {
+    let folder = tempfile::tempdir().unwrap();
+    for (file, unit, code) in [("lake_tinymont_core.json", "cpu_atom", 1), ("lake_bigcove_core.json", "cpu_core", 2)] {
+        let (file, unit) = if is_linux { (format!("{code}.json"), unit) } else { (file.to_owned(), "cpu") };
+        let text = format!(r#"[{{"EventName": "x", "EventCode": "{code}", "Unit": "{unit}"}}]"#);
+        std::fs::write(folder.path().join(file), text).unwrap();
+    }
+    let both = EventFile::load(&folder, &pmu(profile)).unwrap();
+    assert!(both.find("x").unwrap_err().to_string().contains("write one of"));
+    let chosen = both.for_core(choice, &pmu(profile)).ok();
+    assert_eq!(chosen.map(|file| file.find("x").unwrap().select()), code);
+}
+
+#[rstest]
+#[case("branch-misses", Ok(0xc5))]
+#[case("cpu/cache-misses/", Ok(0x412e))]
+#[case("cycles", Ok(0x3c))]
+#[case("ref-cycles", Ok(0x13c))]
+#[case("cycles:u", Err("core_cycles"))]
+#[case("brnaches", Err("branches"))]
+fn perf_names_are_understood_or_suggested(#[case] name: &str, #[case] wanted: Result<u64, &str>) {
+    match (EventFile::architectural(&pmu("haswell")).find(name), wanted) {
+        (Err(error), Err(similar)) => assert!(error.to_string().ends_with(similar), "{error}"),
+        (found, _) => assert_eq!(Ok(found.unwrap().select()), wanted),
+    }
+}
+
+#[rstest]
+#[case("skylake-sp", 0x1c4)]
+#[case("sapphire-rapids", 0x11c4)]
+#[case("sierra-forest", 0x7ec4)]
+#[case("clearwater-forest", 0x7c4)]
+#[case("zen4", 0xd1)]
+fn each_generation_has_its_own_event_for_conditional_branches(#[case] profile: &str, #[case] select: u64) {
+    let conditional = BranchKinds::named("BR_INST_RETIRED.COND").unwrap();
+    assert_eq!(BranchEvents::of(&pmu(profile)).kinds(select.into()), conditional);
+    assert!(BranchEvents::LionCove.is_foreign(select.into(), conditional));
 }
 
 /// A profile, a unit and its name in files, and the bits of its event numbers and unit masks.

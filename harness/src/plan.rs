@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use pmucheck_cases::x86::EventList;
 use pmucheck_cases::{Case, Group, Payload, Target, Tier, Variant, cases, selects, x86};
 use pmucheck_guest::PmuMode;
@@ -151,17 +151,25 @@ impl Plan {
         Self { obstacle: Some(obstacle.to_owned()), profile_fields: Vec::new(), ..self }
     }
 
-    /// Adds a variant for each core event of the file or folder at `path`.
-    pub fn add_events(&mut self, path: &Path) -> Result<()> {
-        let Target::X86(target) = &mut self.target else { bail!("event files are for x86") };
+    /// The events of the file or folder at `path`. Of a hybrid CPU's, those of the kind `core`, or else of this PMU's.
+    pub fn read_events(&self, path: &Path, core: Option<&str>) -> Result<EventFile> {
+        let Target::X86(x86::Target { base, platform, .. }) = &self.target else { bail!("event files are for x86") };
         // With the second unit mask, so that an event that needs it is reported as that and not as malformed.
-        let extended = target.base.is_intel().then(|| ExtendedLeaf { umask2: true, ..ExtendedLeaf::default() });
-        let events = EventList::new(EventFile::load(path, &Pmu { extended, ..target.platform.offer.clone() })?);
-        let left_out = events.not_verified(&target.base);
-        ensure!(events.has_core_event(), "{} has no core event to run, only {}", path.display(), left_out.join("; "));
-        target.events = Some(events);
-        self.not_verified.extend(left_out);
-        Ok(())
+        let extended = base.is_intel().then(|| ExtendedLeaf { umask2: true, ..ExtendedLeaf::default() });
+        let file = EventFile::load(path, &Pmu { extended, ..platform.offer.clone() })?;
+        let file = file.for_core(core, &platform.offer).with_context(|| path.display().to_string())?;
+        let events = EventList::new(file.clone());
+        let left_out = events.not_verified(base, platform).join("; ");
+        ensure!(events.has_core_event(), "{} has no core event to run, only {left_out}", path.display());
+        Ok(file)
+    }
+
+    /// Adds a variant for each of `events`.
+    pub fn add_events(&mut self, events: EventList) {
+        if let Target::X86(target) = &mut self.target {
+            self.not_verified.extend(events.not_verified(&target.base, &target.platform));
+            target.events = Some(events);
+        }
     }
 
     /// The tier that really runs. Without crafted CPUIDs, the larger tiers would only add skips.

@@ -9,6 +9,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow};
 use indexmap::IndexMap;
 use indicatif::ProgressBar;
+use pmucheck_cases::x86::EventList;
 use pmucheck_cases::{Payload, Variant};
 use pmucheck_guest::Run;
 
@@ -61,6 +62,9 @@ pub trait Runner {
 
 /// Boots an image, and has [`schedule`] go over its log.
 pub trait Boot: Send + Sync {
+    /// Puts the events of a file into the boot. Those are for x86 alone.
+    fn add_events(&mut self, _: EventList) {}
+
     fn run(&self, request: &Request) -> Result<Results>;
 
     /// The plan of a variant that gets a boot of its own.
@@ -136,6 +140,13 @@ impl Results {
 }
 
 impl Backend {
+    pub fn add_events(&mut self, events: EventList) {
+        if let Execution::InOneBoot(boot) = &mut self.execution {
+            boot.add_events(events.clone());
+        }
+        self.plan.add_events(events);
+    }
+
     pub fn payload(&self, variant: &Variant) -> Result<Payload, NoPayload> {
         match &self.execution {
             Execution::InOneBoot(boot) if let Some(plan) = boot.plan_of(variant) => plan.payload(variant),

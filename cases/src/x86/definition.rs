@@ -236,7 +236,8 @@ impl Variant {
         guest.maybe_emulated(|_| ());
         match (case.body, &self.event) {
             (Body::Plain(build), _) => build(view, &mut guest),
-            (Body::ForEachEvent(build), event) => match event.as_ref().ok_or("needs an event file")?.on(view) {
+            (Body::ForEachEvent(build), event) => match event.as_ref().ok_or("needs an event file")?.on(view, platform)
+            {
                 Ok(event) => build(view, &mut guest, event),
                 Err(reason) => guest.skip(reason),
             },

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use pmucheck_profiles::{EventFile, FileEvent, Pmu, Unit};
+use pmucheck_guest::x86::Platform;
+use pmucheck_profiles::{EventFile, FileEvent, Need, Pmu, Unit};
 
 /// An event of a file, under the name of its variant. One that the reader refused has no encoding.
 pub struct ListedEvent {
@@ -59,12 +60,12 @@ impl EventList {
     }
 
     /// One line for each reason why events of the file cannot be checked in a guest with `pmu`.
-    pub fn not_verified(&self, pmu: &Pmu) -> Vec<String> {
+    pub fn not_verified(&self, pmu: &Pmu, platform: &Platform) -> Vec<String> {
         const MOST_LINES: usize = 12;
         let mut by_reason = self.left_out.clone();
         for event in self.events.iter().filter_map(|listed| listed.event.as_ref()) {
             if pmu.exists()
-                && let Some(reason) = obstacle(event, pmu)
+                && let Some(reason) = obstacle(event, pmu, platform)
             {
                 by_reason.entry(reason).or_default().push(event.name.clone());
             }
@@ -84,8 +85,14 @@ impl EventList {
 }
 
 /// Why a guest with `pmu` cannot program `event`.
-fn obstacle(event: &FileEvent, pmu: &Pmu) -> Option<String> {
-    if let Some(need) = event.needs().into_iter().find(|need| !need.is_offered_by(pmu)) {
+fn obstacle(event: &FileEvent, pmu: &Pmu, platform: &Platform) -> Option<String> {
+    // A file must not get to write just any MSR on a bare CPU.
+    if let Some(msr) = event.second_msrs().find(|msr| !msr.is_event_filter()) {
+        return Some(format!("needs {msr}, and pmucheck does not know that register"));
+    }
+    let is_met =
+        |need: &Need| matches!(need, Need::SecondMsr(..)) && platform.services.second_msrs || need.is_offered_by(pmu);
+    if let Some(need) = event.needs().into_iter().find(|need| !is_met(need)) {
         return Some(format!("needs {need}, and the guest lacks it"));
     }
     event.counters(pmu).next().is_none().then(|| match event.fixed_counter() {
@@ -96,8 +103,8 @@ fn obstacle(event: &FileEvent, pmu: &Pmu) -> Option<String> {
 
 impl ListedEvent {
     /// The event, or why a guest with `pmu` cannot program it.
-    pub(super) fn on(&self, pmu: &Pmu) -> Result<&FileEvent, String> {
+    pub(super) fn on(&self, pmu: &Pmu, platform: &Platform) -> Result<&FileEvent, String> {
         let event = self.event.as_ref().ok_or("needs an encoding, and the file's is refused")?;
-        obstacle(event, pmu).map_or(Ok(event), Err)
+        obstacle(event, pmu, platform).map_or(Ok(event), Err)
     }
 }

@@ -30,7 +30,7 @@ const PLACING: [&str; 7] =
     ["EventName", "Unit", "Counter", "CounterHTOff", "MSRIndex", "MSRValue", "ProgrammingRestriction"];
 
 /// The fields that are known to change no register of a counting event.
-const DESCRIPTIVE: [&str; 25] = [
+const DESCRIPTIVE: [&str; 26] = [
     "BriefDescription",
     // Misspelt in Linux's files for Zen 4 and later.
     "BriefDescript6ion",
@@ -44,6 +44,7 @@ const DESCRIPTIVE: [&str; 25] = [
     "L1_Hit_Indication",
     "Errata",
     "Offcore",
+    "Offmodule",
     "Deprecated",
     "PDISTCounter",
     "Speculative",
@@ -60,7 +61,7 @@ const DESCRIPTIVE: [&str; 25] = [
 ];
 
 const FIRST_FIXED_BIT: u64 = 32;
-const OFFCORE_RESPONSE_0: u64 = 0x1a6;
+const OFFCORE_RESPONSE_0: u32 = 0x1a6;
 
 /// Whether a value in an event selector tells one event from another, as the enable and ring bits do not.
 pub fn identifies(value: &str) -> bool {
@@ -81,6 +82,17 @@ fn numbers(field: &str, text: &str) -> Result<Vec<u64>> {
     text.split(',').map(|item| number(field, item)).collect()
 }
 
+/// Whether a field asks for nothing, in any of the ways that the files say so.
+fn is_blank(text: &str) -> bool {
+    ["", "null", "na", "n/a", "none", "false", "[]", "{}"].iter().any(|blank| text.eq_ignore_ascii_case(blank))
+        || numbers("", text).is_ok_and(|values| values.iter().all(|&value| value == 0))
+}
+
+fn second_msrs(entry: &Entry) -> Result<Vec<Msr>> {
+    let msr = |index: u64| u32::try_from(index).map(Msr).or_else(|_| refuse!("MSRIndex {index:#x} is no MSR"));
+    numbers("MSRIndex", entry.get("MSRIndex").unwrap_or("0"))?.into_iter().map(msr).collect()
+}
+
 pub struct Encoder<'a> {
     pub pmu: &'a Pmu,
     /// The number that the file gives to fixed counter 0. Nehalem's gives it 1.
@@ -98,10 +110,13 @@ impl Encoder<'_> {
         };
         let Some(layout) = self.pmu.select_layout(unit) else { refuse!("this CPU has no {unit} counters") };
         let has_umask2 = Need::Umask2.is_offered_by(self.pmu);
-        let mut programmings = programmings(layout, entry, has_umask2)?;
+        let msrs = second_msrs(entry)?;
+        let mut programmings = programmings(layout, entry, &msrs, has_umask2)?;
+        let other_msrs = msrs.iter().copied().skip(programmings.len()).filter(|msr| msr.0 != 0).collect();
         let counters = self.counters(entry, programmings[0].select)?;
         match entry.get("ProgrammingRestriction") {
-            None | Some("None" | "MSRIndex-UMask") => {}
+            None | Some("MSRIndex-UMask") => {}
+            Some(blank) if is_blank(blank) => {}
             Some("MSRIndex-UMask-Counter") => {
                 for (programming, bit) in programmings.iter_mut().zip(set_bits(counters)) {
                     programming.only_on = Some(bit);
@@ -119,7 +134,7 @@ impl Encoder<'_> {
         }
         let description = ["BriefDescription", "BriefDescript6ion", "PublicDescription"].map(|field| entry.get(field));
         let description = description.into_iter().flatten().next().unwrap_or_default().replace(char::is_control, " ");
-        Ok(FileEvent { name, description, unit, vendor: self.pmu.vendor, programmings, counters })
+        Ok(FileEvent { name, description, unit, vendor: self.pmu.vendor, programmings, other_msrs, counters })
     }
 
     /// The allowed counters, as their bits in PERF_GLOBAL_CTRL.
@@ -169,27 +184,26 @@ fn encoded_fields<'a>(entry: &'a Entry, has_umask2: bool) -> Result<Vec<Given<'a
                 values.iter_mut().for_each(|value| *value &= 0xff);
             }
             add(field, name, values)?;
-        } else if !PLACING.iter().chain(&DESCRIPTIVE).any(is) {
-            refuse!("the field {field:?} is unknown, and may change the encoding");
+        } else if !PLACING.iter().chain(&DESCRIPTIVE).any(is) && !is_blank(text) {
+            refuse!("the field {field:?} is unknown, is not zero, and may change the encoding");
         }
     }
     Ok(given)
 }
 
 /// One programming for each position in the entry's comma-separated lists.
-fn programmings(layout: Layout, entry: &Entry, has_umask2: bool) -> Result<Vec<Programming>> {
+fn programmings(layout: Layout, entry: &Entry, msrs: &[Msr], has_umask2: bool) -> Result<Vec<Programming>> {
     let given = encoded_fields(entry, has_umask2)?;
-    let msrs = numbers("MSRIndex", entry.get("MSRIndex").unwrap_or("0"))?;
     let msr_value = number("MSRValue", entry.get("MSRValue").unwrap_or("0"))?;
-    // Linux's files may keep both offcore MSRs and only the first one's unit mask, so MSRs add no positions.
+    // Linux's files may keep all the MSRs and only the first one's unit mask, so MSRs add no positions.
     let lengths = given.iter().map(|(_, _, values)| values.len());
     let longest = lengths.clone().max().unwrap_or(1);
     if longest > 1 && lengths.chain([msrs.len()]).any(|length| length != 1 && length != longest) {
         refuse!("its lists have different lengths");
     }
     // Knights Landing lists the unit masks of both offcore registers even for an event that only one can count.
-    let positions = match msrs[..] {
-        [msr @ (0x1a6 | 0x1a7)] if longest == 2 => vec![(msr - OFFCORE_RESPONSE_0) as usize],
+    let positions = match *msrs {
+        [Msr(msr @ (0x1a6 | 0x1a7))] if longest == 2 => vec![(msr - OFFCORE_RESPONSE_0) as usize],
         _ => (0..longest).collect(),
     };
     let programming = |position: usize| {
@@ -199,11 +213,10 @@ fn programmings(layout: Layout, entry: &Entry, has_umask2: bool) -> Result<Vec<P
                 Some(bits) => Ok(select | bits),
                 None => refuse!("{field} {:#x} does not fit this CPU's event selector", pick(values)),
             })?;
-        let second_msr = match u32::try_from(pick(&msrs)) {
-            Ok(0) if msr_value != 0 => refuse!("it has an MSRValue and no MSRIndex"),
-            Ok(0) => None,
-            Ok(msr) => Some((Msr(msr), msr_value)),
-            Err(_) => refuse!("MSRIndex {:#x} is no MSR", pick(&msrs)),
+        let second_msr = match msrs[position.min(msrs.len() - 1)] {
+            Msr(0) if msr_value != 0 => refuse!("it has an MSRValue and no MSRIndex"),
+            Msr(0) => None,
+            msr => Some((msr, msr_value)),
         };
         Ok(Programming { select, second_msr, only_on: None })
     };

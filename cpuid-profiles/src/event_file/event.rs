@@ -2,27 +2,36 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use crate::registers::EventSelect;
 use crate::{Counter, Msr, Pmu, Unit, Vendor};
 
 /// One way to program an event.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Programming {
     /// The event selector, without enable or ring bits.
     pub select: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub second_msr: Option<(Msr, u64)>,
     /// The general counter that it is tied to, where each counter has a programming of its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub only_on: Option<u8>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileEvent {
+    /// On a hybrid CPU it starts with the kind of core, as in `cpu_atom/INST_RETIRED.ANY`.
     pub name: String,
+    #[serde(skip)]
     pub description: String,
     pub unit: Unit,
     pub(super) vendor: Vendor,
     /// Never empty. An offcore event has one for each of the MSRs that can hold its filter.
     pub programmings: Vec<Programming>,
+    /// The further MSRs that can hold the filter, where the file leaves out the event selectors that go with them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub other_msrs: Vec<Msr>,
     /// The allowed counters, as their bits in PERF_GLOBAL_CTRL.
     pub(super) counters: u64,
 }
@@ -67,9 +76,19 @@ impl FileEvent {
 
     /// The core counters of `pmu` on which the file allows the first programming.
     pub fn counters(&self, pmu: &Pmu) -> impl Iterator<Item = Counter> + Clone + use<> {
-        let tied = self.programmings[0].only_on.map(|index| Counter::General(index).global_bit());
+        self.counters_for(self.programmings[0], pmu)
+    }
+
+    pub fn counters_for(&self, programming: Programming, pmu: &Pmu) -> impl Iterator<Item = Counter> + Clone + use<> {
+        let tied = programming.only_on.map(|index| Counter::General(index).global_bit());
         let allowed = if self.unit == Unit::Core { tied.unwrap_or(self.counters) } else { 0 };
         pmu.counters().filter(move |counter| allowed & counter.global_bit() != 0)
+    }
+
+    /// Every MSR that can hold its filter.
+    pub fn second_msrs(&self) -> impl Iterator<Item = Msr> {
+        let paired = self.programmings.iter().filter_map(|programming| Some(programming.second_msr?.0));
+        paired.chain(self.other_msrs.iter().copied())
     }
 
     /// The fixed counter that this event belongs to, if no general counter can count it.

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use crate::{Error, Result};
@@ -12,8 +12,7 @@ use crate::{Error, Result};
 #[serde(untagged)]
 enum Value<'a> {
     Text(#[serde(borrow)] Cow<'a, str>),
-    Number(u64),
-    Other(IgnoredAny),
+    Other(serde_json::Value),
 }
 
 #[derive(Deserialize)]
@@ -52,8 +51,9 @@ impl<'de> Visitor<'de> for EntryVisitor {
         while let Some((Name(name), value)) = map.next_entry()? {
             let text = match value {
                 Value::Text(text) => text,
-                Value::Number(number) => number.to_string().into(),
-                Value::Other(_) => Cow::default(),
+                Value::Other(serde_json::Value::Null) => Cow::default(),
+                Value::Other(serde_json::Value::Bool(flag)) => u8::from(flag).to_string().into(),
+                Value::Other(other) => other.to_string().into(),
             };
             fields.push((name, text));
         }

@@ -80,6 +80,8 @@ pub struct Services {
     pub nested: bool,
     /// EFER.SVME can be set.
     pub svm_enable: bool,
+    /// The MSRs that hold an event's filter, such as those for offcore responses. KVM has none, and CPUID does not say.
+    pub second_msrs: bool,
 }
 
 impl Services {
@@ -93,6 +95,7 @@ impl Services {
         other_cpu: true,
         nested: true,
         svm_enable: true,
+        second_msrs: true,
     };
 
     /// The first of these services that `offered` lacks, in words.

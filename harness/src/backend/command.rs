@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use pmucheck_cases::Target;
+use pmucheck_cases::x86::EventList;
 use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::Platform;
 use pmucheck_guest::x86::image::log::{self, Log};
@@ -115,6 +116,10 @@ impl UnderVmm {
 }
 
 impl Boot for UnderVmm {
+    fn add_events(&mut self, events: EventList) {
+        self.contents.events = Some(events);
+    }
+
     fn run(&self, request: &Request) -> Result<Results> {
         let image = self.contents.image_for(self.machine.environment, &request.choice);
         let session = self.vmm.boot(&image, &request.interrupted)?;

@@ -42,6 +42,9 @@ pub struct BackendArgs {
     /// FILTER, only those are chosen
     #[arg(long, value_name = "FILE")]
     events: Option<PathBuf>,
+    /// Of a hybrid CPU's events, those of this kind of core, such as p or e [default: the kind that the PMU is]
+    #[arg(long, value_name = "KIND", requires = "events")]
+    core: Option<String>,
     /// The model's own CPU [default: the profile, or all-events]
     #[arg(long, value_name = "NAME|FILE", help_heading = "Model")]
     cpu: Option<PathBuf>,
@@ -81,7 +84,6 @@ impl BackendArgs {
         let boots_image = has_vmm && power.is_none();
         ensure!(boots_image || self.time_limit.is_none(), "--time-limit needs --backend qemu or command, on x86");
         ensure!(kind == Kind::Command || self.pmu_mode.is_none(), "--pmu-mode needs --backend command");
-        ensure!(!has_vmm || self.events.is_none(), "--events needs --backend kvm or model");
         let has_model_options = self.cpu.is_some() || self.fault.is_some() || self.noise.is_some();
         ensure!(kind == Kind::Model || !has_model_options, "--cpu, --fault and --noise need --backend model");
         let (words, time_limit) = (&self.vmm_arguments, Duration::from_secs(self.time_limit.unwrap_or(120)));
@@ -122,7 +124,7 @@ impl BackendArgs {
             }
         };
         if let Some(path) = &self.events {
-            backend.plan.add_events(path)?;
+            backend.add_events(EventList::new(backend.plan.read_events(path, self.core.as_deref())?));
         }
         Ok(Opened { backend, profile_name, profile })
     }
@@ -152,6 +154,7 @@ impl BackendArgs {
             ("--backend", backend.map(|kind| kind.get_name().to_owned())),
             ("--profile", self.profile.as_ref().map(path)),
             ("--events", self.events.as_ref().map(path)),
+            ("--core", self.core.clone()),
             ("--cpu", self.cpu.as_ref().map(path)),
             ("--fault", self.fault.clone()),
             ("--noise", self.noise.map(|seed| seed.to_string())),

@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use pmucheck_profiles::{AnyPmu, Counter, EventFile, FileEvent, Layout, Need, Pmu, Profile, Programming, Unit};
+use pmucheck_profiles::{
+    AnyPmu, Counter, EventFile, FileEvent, Layout, Need, Pmu, Profile, Programming, RefusedEvent, Unit,
+};
 use strum::{IntoEnumIterator, VariantNames};
 
 use self::power::{EncodeOptions, PowerEvents, Register};
@@ -62,6 +64,9 @@ struct Source {
     /// Intel's perfmon JSON, or a file or folder of Linux's pmu-events [default: the architectural events]
     #[arg(long, value_name = "FILE")]
     events: Option<PathBuf>,
+    /// Of a hybrid CPU's events, those of this kind of core, such as p or e [default: the profile's kind, or else all]
+    #[arg(long, value_name = "KIND", requires = "events")]
+    core: Option<String>,
 }
 
 /// Also takes what `rdmsr` prints, and perf's `r00c0`.
@@ -84,7 +89,7 @@ pub fn run(args: Args) -> Result<()> {
         &args.command;
     let file = source.events.as_deref();
     let text = match Profile::load(&source.profile)?.pmu {
-        AnyPmu::X86(pmu) => on_x86(Events::load(pmu, file)?, args.command)?,
+        AnyPmu::X86(pmu) => on_x86(Events::load(pmu, file, source.core.as_deref())?, args.command)?,
         AnyPmu::Power(pmu) => on_power(PowerEvents::load(pmu, file)?, args.command)?,
     };
     Ok(output::write(None, text)?)
@@ -130,8 +135,13 @@ fn with_conditions(text: String, programming: Programming) -> String {
 }
 
 impl Events {
-    fn load(pmu: Pmu, file: Option<&Path>) -> Result<Self> {
+    fn load(pmu: Pmu, file: Option<&Path>, core: Option<&str>) -> Result<Self> {
         let file = file.map_or_else(|| Ok(EventFile::architectural(&pmu)), |path| EventFile::load(path, &pmu))?;
+        let file = match file.clone().for_core(core, &pmu) {
+            // Each name says which kind of core it is for.
+            Err(_) if core.is_none() => file,
+            chosen => chosen?,
+        };
         Ok(Self { pmu, file })
     }
 
@@ -142,8 +152,8 @@ impl Events {
     fn list(&self, part: &str) -> String {
         let part = part.to_ascii_lowercase();
         let is_wanted = |name: &str| name.to_ascii_lowercase().contains(&part);
-        for refused in self.file.refused.iter().filter(|refused| is_wanted(&refused.name)) {
-            output::note(refused);
+        for line in RefusedEvent::summary(self.file.refused.iter().filter(|refused| is_wanted(&refused.name))) {
+            output::note(line);
         }
         let row = |event: &FileEvent| {
             let place = event.fixed_counter().map_or(event.unit.to_string(), |counter| counter.to_string());
@@ -153,7 +163,8 @@ impl Events {
     }
 
     fn encode(&self, name: &str) -> Result<String> {
-        let event = self.file.find(name)?;
+        let architectural = EventFile::architectural(&self.pmu);
+        let event = self.file.find(name).or_else(|error| architectural.find(name).or(Err(error)))?;
         let row = |label: &str, text: String| [label.to_owned(), text];
         let mut rows = vec![row("name", event.name.clone()), row("about", event.description.clone())];
         rows.push(row("unit", event.unit.to_string()));
@@ -181,6 +192,9 @@ impl Events {
         let alternative =
             |programming: &Programming| row("or", with_conditions(format!("{:#x}", programming.select), *programming));
         rows.extend(event.programmings[1..].iter().map(alternative));
+        let unpaired =
+            |msr| row("or", format!("the same value in {msr}, with an event selector that the file leaves out"));
+        rows.extend(event.other_msrs.iter().map(unpaired));
         rows.retain(|[_, text]| !text.is_empty());
         Ok(format!("{}{:#018X}\n", columns(&rows), event.select()))
     }

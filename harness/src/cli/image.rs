@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use pmucheck_cases::x86::EventList;
 use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::image::Serial;
 use pmucheck_profiles::Profile;
@@ -19,6 +20,13 @@ pub struct Args {
     /// The PMU that the image is to find [default: it only prints the CPUID, for `profile import`]
     #[arg(long, value_name = "NAME|FILE")]
     profile: Option<PathBuf>,
+    /// Add a variant of `events.file` for each core event of this perfmon or pmu-events file or folder. Without a
+    /// FILTER, only those are chosen
+    #[arg(long, value_name = "FILE", requires = "profile")]
+    events: Option<PathBuf>,
+    /// Of a hybrid CPU's events, those of this kind of core, such as p or e [default: the kind that the profile is]
+    #[arg(long, value_name = "KIND", requires = "events")]
+    core: Option<String>,
     /// The ELF file to write, which boots by PVH and by Multiboot
     #[arg(long, short, value_name = "FILE")]
     output: PathBuf,
@@ -50,7 +58,7 @@ fn baud(text: &str) -> Result<u32, &'static str> {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    output::check_replaceable(Some(&args.output), args.profile.as_slice())?;
+    output::check_replaceable(Some(&args.output), &Vec::from_iter(args.profile.iter().chain(&args.events).cloned()))?;
     let serial = Serial { port: args.serial, baud: args.baud };
     let Some(path) = &args.profile else { return Ok(output::write_raw(Some(&args.output), image::of_cpuid(serial))?) };
     ensure!(
@@ -59,9 +67,15 @@ pub fn run(args: Args) -> Result<()> {
     );
     let profile = Profile::load(path)?;
     let pmu = profile.x86()?;
-    let (is_amd, filters) = (!pmu.is_intel(), filters::narrowed(args.filters.clone(), Some(&profile))?);
-    let options = ImageOptions::new(profile, filters, args.pmu_mode, args.rerun()?);
-    filters::check(&options.contents()?.plan(Environment { is_amd, ..Environment::default() }), &options.choice())?;
+    let only_events = args.filters.is_empty() && args.events.is_some();
+    let filters = if only_events { vec![EventList::TITLE.to_owned()] } else { args.filters.clone() };
+    let filters = filters::narrowed(filters, Some(&profile))?;
+    let environment = Environment { is_amd: !pmu.is_intel(), ..Environment::default() };
+    let mut options = ImageOptions::new(profile, filters, args.pmu_mode, args.rerun()?);
+    if let Some(path) = &args.events {
+        options.events = Some(options.contents()?.plan(environment).read_events(path, args.core.as_deref())?);
+    }
+    filters::check(&options.contents()?.plan(environment), &options.choice())?;
     Ok(output::write_raw(Some(&args.output), options.image(serial)?)?)
 }
 
@@ -70,6 +84,8 @@ impl Args {
     fn rerun(&self) -> Result<String> {
         let words = backend::given([
             ("--profile", self.profile.as_ref().map(|path| path.display().to_string())),
+            ("--events", self.events.as_ref().map(|path| path.display().to_string())),
+            ("--core", self.core.clone()),
             ("--serial", (self.serial != Serial::COM1.port).then(|| format!("{:#x}", self.serial))),
             ("--baud", (self.baud != Serial::FASTEST).then(|| self.baud.to_string())),
             ("--pmu-mode", self.pmu_mode.map(|mode| mode.name().to_owned())),

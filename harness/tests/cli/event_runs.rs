@@ -13,12 +13,24 @@ const INTEL: &str = r#"[
     {"EventName": "FIXED.RETIRING", "EventCode": "0x00", "UMask": "0x07", "Counter": "Fixed counter 6"},
     {"EventName": "WIDE.ONE", "EventCode": "0x24", "UMask": "0x01", "UMaskExt": "0x01"},
     {"EventName": "WIDE.TWO", "EventCode": "0x24", "UMask": "0x201"},
-    {"EventName": "FAR.READ", "EventCode": "0xb7", "UMask": "0x01", "MSRIndex": "0x1a6", "MSRValue": "0x1"},
+    {"EventName": "FAR.READ", "EventCode": "0xb7", "UMask": "0x01", "MSRIndex": "0x1a5", "MSRValue": "0x1"},
     {"EventName": "ODD", "EventCode": "0x24", "Mystery": "1"}
 ]"#;
 const AMD: &str = r#"[
     {"EventName": "ls_reference", "EventCode": "0x120", "UMask": "0x01"},
     {"EventName": "l3_lookups", "EventCode": "0x04", "UMask": "0xff", "Unit": "L3PMC"}
+]"#;
+
+const SECOND_MSRS: &str =
+    r#"[{"EventName": "FAR", "EventCode": "0xd7", "UMask": "1,2", "MSRIndex": "0x3e0,0x3e1", "MSRValue": "5"}]"#;
+const HYBRID: &str = r#"[
+    {"EventName": "SMALL", "EventCode": "0x71", "Unit": "cpu_atom"},
+    {"EventName": "BIG", "EventCode": "0x72", "Unit": "cpu_core"}
+]"#;
+const BRANCHES: &str = r#"[
+    {"EventName": "BR_INST_RETIRED.COND", "EventCode": "0xc4", "UMask": "0x11", "Counter": "0"},
+    {"EventName": "BR_INST_RETIRED.NEAR_CALL", "EventCode": "0xc4", "UMask": "0x02", "Counter": "1"},
+    {"EventName": "BR_INST_RETIRED.FAR_BRANCH", "EventCode": "0xc4", "UMask": "0x40", "Counter": "2"}
 ]"#;
 
 /// Runs pmucheck on the model with `events` in its file.
@@ -48,7 +60,7 @@ fn each_event_passes_or_is_listed_under_its_reason() {
     let lines = report["not_verified"].as_array().unwrap();
     let has = |words: &str| lines.iter().any(|line| line.as_str().unwrap().contains(words));
     assert!(has("2 events such as WIDE.ONE and WIDE.TWO, each of which needs the extended unit mask"), "{lines:?}");
-    assert!(has("FAR.READ, which needs a second MSR (0x1a6)") && has("fixed6") && has("\"Mystery\""), "{lines:?}");
+    assert!(has("FAR.READ, which needs MSR 0x1a5") && has("fixed6") && has("\"Mystery\""), "{lines:?}");
     assert!(report["rerun"].as_str().unwrap().contains("--events events.json"));
 }
 
@@ -77,6 +89,28 @@ fn a_seeded_fault_fails_its_event(#[case] events: &str, #[case] fault: &str, #[c
     assert!(failed.contains(&variant.to_owned()), "{failed:?}");
 }
 
+#[rstest]
+#[case("--noise 1", "pass")]
+#[case("--fault branch-kinds-dead", "fail")]
+#[case("--fault umask-dropped", "fail")]
+fn branch_events_count_what_their_names_say(#[case] option: &str, #[case] status: &str) {
+    assert_eq!(with_status(&report(BRANCHES, &format!("--cpu sapphire-rapids {option}")), status).len(), 3);
+}
+
+#[test]
+fn the_branch_events_of_another_cpu_are_not_held_to_their_names() {
+    let report = report(BRANCHES, "--cpu sierra-forest");
+    assert_eq!(with_status(&report, "pass").len(), 3);
+    assert!(report["not_verified"].to_string().contains("for another CPU"));
+}
+
+#[rstest]
+#[case("--profile clearwater-forest", "cpu_atom_small")]
+#[case("--core p", "cpu_core_big")]
+fn only_one_kind_of_core_is_run(#[case] option: &str, #[case] variant: &str) {
+    assert_eq!(with_status(&report(HYBRID, option), "pass"), [variant]);
+}
+
 #[test]
 fn ids_are_distinct_and_shards_share_them_out() {
     let ids = |events, arguments| with_status(&report(events, arguments), "pass");
@@ -100,7 +134,10 @@ fn many_reasons_take_few_lines() {
 #[rstest]
 #[case(INTEL, "explain events.file.br_none", 0, "WRMSR PERFEVTSEL2 (0x188) = 0x1c300c4")]
 #[case(INTEL, "list --tier quick", 0, "events.file.fixed_instructions")]
-#[case(INTEL, "run events.file.far_read", 4, "a second MSR")]
+#[case(INTEL, "run events.file.far_read", 4, "MSR 0x1a5")]
+#[case(SECOND_MSRS, "run", 0, "1 pass")]
+#[case(SECOND_MSRS, "explain events.file.far", 0, "WRMSR MSR 0x3e1 = 0x5")]
+#[case(HYBRID, "run", 64, "--core cpu_atom or --core cpu_core")]
 #[case(INTEL, "run events.file.no_such_event", 64, "no case matches")]
 #[case(INTEL, "run --output events.json", 64, "events.json")]
 #[case(AMD, "run", 64, "these are AMD events")]

@@ -1,11 +1,13 @@
 //! The case `events.file`, which has one variant for each core event of a vendor's event file.
 
-use pmucheck_profiles::FileEvent;
+use pmucheck_profiles::{BranchEvents, BranchKinds, FileEvent};
 
+use crate::x86::support::branches::BranchClass;
 use crate::x86::support::*;
 
 /// An event of the file can be programmed on each counter that the file allows, and reads back. While the host's filter
-/// denies it, those counters stay still. If it is an architectural event, it counts once the denial is lifted.
+/// denies it, those counters stay still. Once the denial is lifted, an architectural event counts, and an event that is
+/// named for some kinds of branch counts those and no others. Each MSR that can hold the event's filter keeps it.
 #[case]
 fn file(pmu: &Pmu, g: &mut Guest, event: &FileEvent) {
     let select = EventSelect::from_bits(event.select()).with_enable(true).with_os(true).with_user(true);
@@ -33,6 +35,14 @@ fn file(pmu: &Pmu, g: &mut Guest, event: &FileEvent) {
         g.not_verified("that the events of the file stay still when denied: the backend has no event filter");
     }
     g.context(&event.name);
+    expect_filter_kept(pmu, g, event, like);
+    if let Some(kinds) = BranchKinds::named(&event.name).filter(|_| event.fixed_counter().is_none()) {
+        if known.is_some() || !BranchEvents::of(&g.platform().offer).is_foreign(select, kinds) {
+            Meter::each_round(pmu, g, countings.clone(), |g, meter| expect_branches(g, meter, kinds));
+        } else {
+            g.not_verified("that the file's branch events count what their names say: the file is for another CPU");
+        }
+    }
     // No LBR is recording here.
     if known.is_none_or(|known| known == Event::LbrInserts) {
         return drop(run(pmu, g, &countings));
@@ -41,6 +51,51 @@ fn file(pmu: &Pmu, g: &mut Guest, event: &FileEvent) {
         for gain in run(pmu, g, &round) {
             gain.expect_at_least(1, basis::EVENTS);
         }
+    }
+}
+
+/// Programs the event with each of its second MSRs in turn, and expects the filter in that one alone.
+fn expect_filter_kept(pmu: &Pmu, g: &mut Guest, event: &FileEvent, like: Event) {
+    const FILTER: Basis = Basis::Architecture("the README of Intel's perfmon files, \"MSRIndex\" and \"MSRValue\"");
+    let Some((_, filter)) = event.programmings[0].second_msr else { return };
+    event.second_msrs().for_each(|msr| g.wrmsr(msr, 0u64));
+    for (position, msr) in event.second_msrs().enumerate() {
+        g.wrmsr(msr, filter);
+        if let Some(&programming) = event.programmings.get(position) {
+            let select = EventSelect::from_bits(programming.select).with_enable(true).with_os(true);
+            let counters = event.counters_for(programming, pmu);
+            run(pmu, g, &Vec::from_iter(counters.map(|counter| Counting { counter, event: like, select })));
+        }
+        for other in event.second_msrs() {
+            g.rdmsr(other).expect_eq(if other == msr { filter } else { 0 }, FILTER);
+        }
+        g.wrmsr(msr, 0u64);
+    }
+}
+
+/// Counts a loop over each class of taken branch, and expects the branches in it that are among `kinds`.
+fn expect_branches(g: &mut Guest, meter: &mut Meter, kinds: BranchKinds) {
+    const BY_NAME: Basis = Basis::Heuristic(
+        "the event's name says which branches it counts; the margin is for VM exits, which may count as branches",
+    );
+    const PASSES: u32 = 2000;
+    const MARGIN: u64 = PASSES as u64 / 8;
+    let among = |kind| u64::from(kinds.contains(kind)) * u64::from(PASSES);
+    // The loop's own branch goes backward, and no other in these windows does.
+    let mut expect = |g: &mut Guest, what: &str, wanted: u64, body: &dyn Fn(&mut Guest)| {
+        let wanted = wanted + among(BranchKinds::BACKWARD);
+        for count in meter.window(g, |g| g.repeat(PASSES, body)) {
+            let count = count.value.named(format_args!("the count on {} over {what}", count.counting.counter));
+            count.expect_within(wanted.saturating_sub(MARGIN)..=wanted + MARGIN, BY_NAME);
+        }
+    };
+    expect(g, "an empty loop", 0, &|_| ());
+    expect(g, "a loop with a branch that is not taken", among(BranchKinds::NOT_TAKEN), &branches::not_taken);
+    for class in BranchClass::ALL {
+        // The taken conditional branch comes after one that is not.
+        let not_taken = if class == BranchClass::Conditional { among(BranchKinds::NOT_TAKEN) } else { 0 };
+        let wanted = among(BranchKinds::taken(class)) + not_taken;
+        expect(g, &format!("a loop with {class}"), wanted, &|g| _ = branches::take(g, class));
     }
 }
 

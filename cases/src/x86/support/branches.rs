@@ -18,12 +18,7 @@ pub fn take(g: &mut Guest, class: BranchClass) -> Taken {
     let relative = |g: &mut Guest, code| (g.here(), g.assembler().branch_forward(code));
     let (source, target) = match class {
         BranchClass::Conditional => {
-            let next = g.here();
-            g.asm(|a| {
-                a.xor(eax, eax)?;
-                a.jne(next)?;
-                a.nop()
-            });
+            not_taken(g);
             relative(g, Code::Je_rel32_64)
         }
         BranchClass::Jump => relative(g, Code::Jmp_rel32_64),
@@ -41,6 +36,16 @@ pub fn take(g: &mut Guest, class: BranchClass) -> Taken {
         g.asm(|a| a.pop(rax));
     }
     taken
+}
+
+/// A conditional branch that is not taken. It leaves the zero flag set.
+pub fn not_taken(g: &mut Guest) {
+    let next = g.here();
+    g.asm(|a| {
+        a.xor(eax, eax)?;
+        a.jne(next)?;
+        a.nop()
+    });
 }
 
 pub fn take_each(g: &mut Guest, classes: impl IntoIterator<Item = BranchClass>) -> Vec<Taken> {

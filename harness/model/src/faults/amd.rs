@@ -91,10 +91,12 @@ faults! {
     };
     /// Before Linux 5.17.7, events went through a table for older families, and came out as others.
     "zen-event-remapped" on ZEN_1:
-        program where |_, _, program| program.conditional_branches => program.event = Some(Event::CoreCycles);
+        program where |_, _, program| program.branch_kinds != BranchKinds::NONE => program.event = Some(Event::CoreCycles);
     /// The event for conditional branches counts all branches.
     "amd-conditional-event-counts-all-branches" on ZEN_1:
-        program where |_, _, program| program.conditional_branches => program.event = Some(Event::Branches);
+        program where |_, _, program| program.branch_kinds != BranchKinds::NONE => program.event = Some(Event::Branches);
+    /// The events for some kinds of branch count nothing, as under a hypervisor that knows only the architectural ones.
+    "branch-kinds-dead" on ZEN_1: program = |_, _, program| program.branch_kinds = BranchKinds::NONE;
     /// Emulated branches are matched against Intel's event number.
     "amd-emulated-branches-use-intel-event" on ZEN_4:
         emulated = |v, emulated| v.count_emulated(Emulated { branch: None, ..emulated });

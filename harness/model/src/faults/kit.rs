@@ -3,7 +3,7 @@
 pub(super) use iced_x86::Mnemonic;
 pub(super) use pmucheck_profiles::Counter::{Fixed, General};
 pub(super) use pmucheck_profiles::registers::{AmdEventSelect, EventSelect, FixedControl, Global, RdpmcSelector};
-pub(super) use pmucheck_profiles::{Counter, Encoding, Event, Msr, Pmu, cpuid, low_bits, msr};
+pub(super) use pmucheck_profiles::{BranchKinds, Counter, Encoding, Event, Msr, Pmu, cpuid, low_bits, msr};
 
 pub(super) use crate::hypervisor::{Access, Emulated, Fault, Hooks, Overflow, Pause, Rdpmc, Vpmu};
 pub(super) use crate::silicon::{Live, Program, Register, Rules, counter_at, mask, slot, slots};

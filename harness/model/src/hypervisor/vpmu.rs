@@ -7,7 +7,7 @@ use iced_x86::Mnemonic;
 use pmucheck_guest::x86::EventFilter;
 use pmucheck_machine::Vm;
 use pmucheck_profiles::cpuid::{LeafId, Registers};
-use pmucheck_profiles::{Counter, Event, Leaves, Msr, Pmu};
+use pmucheck_profiles::{BranchEvents, Counter, Event, Leaves, Msr, Pmu};
 
 use super::{Host, Policy, filter};
 use crate::apic::Apic;
@@ -108,6 +108,7 @@ impl Vpmu {
         // KVM leaves it to the VMM to say that there is PEBS.
         self.silicon.misc_enable.set_pebs_unavailable(true);
         self.silicon.rules.events = self.host.offer.events().set;
+        self.silicon.rules.branch_events = BranchEvents::of(&self.host.offer);
         self.silicon.pmu.defined_events = self.host.offer.defined_events;
         if let Some(surroundings) = self.host.surroundings {
             self.silicon.pipeline.ticks_in_8_cycles = surroundings.ticks_in_8_cycles;

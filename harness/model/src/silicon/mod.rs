@@ -19,7 +19,6 @@ pub(crate) use lbr::{LbrRegister, LbrState};
 pub use pebs::{CpuState, LinearMemory};
 pub use pipeline::{Branch, Retired, Work};
 use pipeline::{Pipeline, Tally, source};
-use pmucheck_profiles::lbr::BranchClass;
 use pmucheck_profiles::registers::{DebugControl, Global, MiscEnable};
 use pmucheck_profiles::{Counter, Event, Msr, Pmu};
 pub(crate) use program::Program;
@@ -225,9 +224,8 @@ impl Silicon {
         });
         for slot in slots(live.0) {
             let unit = &mut self.units[slot];
-            let conditional = unit.program.conditional_branches
-                && retired.branch.is_some_and(|branch| branch.kind == BranchClass::Conditional);
-            let plain = unit.program.event.map_or(conditional.into(), |event| tally[event]);
+            let is_counted_branch = retired.branch.is_some_and(|branch| branch.is_among(unit.program.branch_kinds));
+            let plain = unit.program.event.map_or(is_counted_branch.into(), |event| tally[event]);
             let count = if by_cycle >> slot & 1 == 1 { std::mem::take(&mut unit.matches) } else { plain };
             self.add(slot, count.into());
         }

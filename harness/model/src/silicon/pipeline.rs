@@ -5,7 +5,7 @@
 use std::ops::{Index, IndexMut};
 
 use pmucheck_profiles::lbr::BranchClass;
-use pmucheck_profiles::{Event, Expect, Pmu, Workload};
+use pmucheck_profiles::{BranchKinds, Event, Expect, Pmu, Workload};
 
 /// How much work an instruction is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -27,6 +27,17 @@ pub struct Branch {
     /// Of no meaning unless it was taken.
     pub to: u64,
     pub taken: bool,
+}
+
+impl Branch {
+    #[inline]
+    pub(crate) fn is_among(self, kinds: BranchKinds) -> bool {
+        kinds.contains(match self.kind {
+            _ if !self.taken => BranchKinds::NOT_TAKEN,
+            BranchClass::Conditional if self.to <= self.from => BranchKinds::BACKWARD,
+            class => BranchKinds::taken(class),
+        })
+    }
 }
 
 /// A completed instruction.

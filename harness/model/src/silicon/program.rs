@@ -1,7 +1,7 @@
 //! What a counter's controls tell it to do, in one form for both vendors and both kinds of counter.
 
 use pmucheck_profiles::registers::{AmdEventSelect, EventSelect, FixedControl};
-use pmucheck_profiles::{Counter, Encoding, Event, Vendor};
+use pmucheck_profiles::{BranchKinds, Counter, Encoding, Event, Vendor};
 
 use super::{Mode, Silicon, Tally, slot};
 
@@ -9,8 +9,8 @@ use super::{Mode, Silicon, Tally, slot};
 pub(crate) struct Program {
     /// None for an encoding that this CPU does not count.
     pub event: Option<Event>,
-    /// Whether it counts conditional branches, which are no architectural event.
-    pub conditional_branches: bool,
+    /// The kinds of branch that it counts, where those are no architectural event.
+    pub branch_kinds: BranchKinds,
     pub enabled: bool,
     pub os: bool,
     pub user: bool,
@@ -77,6 +77,11 @@ impl Silicon {
         let event = if is_precise_branches { Some(Event::Branches) } else { self.pmu.event_with_encoding(encoding) };
         let shared = Program {
             event: event.filter(|&event| self.rules.events.contains(event)),
+            branch_kinds: if select.in_tx() && self.pmu.is_intel() {
+                BranchKinds::NONE
+            } else {
+                self.rules.branch_events.kinds(select)
+            },
             enabled: select.enable(),
             os: select.os(),
             user: select.user(),
@@ -92,10 +97,8 @@ impl Silicon {
             Vendor::Intel => Program { equal: select.equal(), ..shared },
             Vendor::Amd => {
                 let select = AmdEventSelect::from_bits(select.into_bits());
-                let conditional_branches =
-                    self.pmu.signature.family() >= 0x17 && encoding == Encoding::AMD_CONDITIONAL_BRANCHES;
                 let (guest_only, host_only) = (select.guest_only(), select.host_only());
-                Program { conditional_branches, guest_only, host_only, ..shared }
+                Program { guest_only, host_only, ..shared }
             }
         }
     }

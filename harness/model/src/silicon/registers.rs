@@ -173,6 +173,7 @@ impl Silicon {
             msr::PEBS_DATA_CFG => (Register::Inert(u64::MAX), self.rules.has_pebs && capabilities.pebs_baseline()),
             // These would have been found above, if this CPU had them.
             msr::LBR_SELECT | msr::LBR_TOS | msr::LBR_CTL | msr::LBR_DEPTH => (Register::Inert(0), false),
+            _ if msr.is_event_filter() && pmu.is_intel() => (Register::Inert(u64::MAX), pmu.exists()),
             _ if is_lbr_entry(msr) => (Register::Inert(0), false),
             _ => {
                 // Auto counter reload and architectural PEBS bring these, and this CPU has neither.

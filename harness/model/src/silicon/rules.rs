@@ -2,7 +2,7 @@
 
 use pmucheck_profiles::pebs::Pebs;
 use pmucheck_profiles::registers::{AmdEventSelect, DebugControl, EventSelect, FixedControl, Global};
-use pmucheck_profiles::{Counter, EventSet, Pmu, low_bits};
+use pmucheck_profiles::{BranchEvents, Counter, EventSet, Pmu, low_bits};
 
 /// The general counter that has IN_TXCP on Intel, and precise retire on AMD.
 const SPECIAL_COUNTER: u8 = 2;
@@ -18,6 +18,7 @@ pub(crate) struct Rules {
     pub maximum: [u64; 2],
     /// The events that the general counters can count.
     pub events: EventSet,
+    pub branch_events: BranchEvents,
     pub select: u64,
     /// What only counter 2's event selector has in addition.
     pub special_select: u64,
@@ -40,6 +41,7 @@ impl Rules {
             ungated: if pmu.has_global_registers() { 0 } else { counters },
             maximum: [pmu.maximum(Counter::General(0)), pmu.maximum(Counter::Fixed(0))],
             events: pmu.events().set,
+            branch_events: BranchEvents::of(pmu),
             select: low_bits(32),
             special_select: 0,
             fixed_control: 0,

@@ -1,6 +1,7 @@
 //! What a boot image holds.
 
 use pmucheck_cases::Payload;
+use pmucheck_cases::x86::EventList;
 use pmucheck_cases::x86::probe::CapacityProbe;
 use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::Platform;
@@ -36,6 +37,8 @@ pub struct Contents {
     pub kernel: Option<Kernel>,
     /// Whether the VMM migrates the guest when it pauses.
     pub is_migrated: bool,
+    /// The events of a file.
+    pub events: Option<EventList>,
 }
 
 /// An image that prints the CPU's leaves and nothing else.
@@ -74,7 +77,7 @@ fn bail_out(image: &mut Image, why: &str) {
 
 impl Contents {
     pub fn new(pmu: &Pmu) -> Self {
-        Self { pmu: pmu.clone(), pmu_mode: None, kvm: None, kernel: None, is_migrated: false }
+        Self { pmu: pmu.clone(), pmu_mode: None, kvm: None, kernel: None, is_migrated: false, events: None }
     }
 
     pub(super) fn platform(&self, environment: Environment) -> Platform {
@@ -86,7 +89,11 @@ impl Contents {
     }
 
     pub fn plan(&self, environment: Environment) -> Plan {
-        Plan { crafts_cpuid: false, kernel: self.kernel, ..Plan::x86(self.platform(environment), None) }
+        let mut plan = Plan { crafts_cpuid: false, kernel: self.kernel, ..Plan::x86(self.platform(environment), None) };
+        if let Some(events) = &self.events {
+            plan.add_events(events.clone());
+        }
+        plan
     }
 
     pub(super) fn capacity_probe(&self) -> Option<CapacityProbe> {

@@ -3,7 +3,7 @@
 use indexmap::IndexSet;
 use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::image::survey::MachineFact;
-use pmucheck_guest::x86::{Capacity, Platform};
+use pmucheck_guest::x86::{Capacity, Platform, Services};
 use pmucheck_profiles::{Errata, Pmu};
 
 /// The facts that decide what the payloads look like. The last three are only ever true under KVM.
@@ -67,6 +67,7 @@ impl Environment {
                 // The errata are all about VM exits and a host's perf.
                 errata: if self.has_hypervisor { bare.errata } else { Errata::default() },
                 foreign_vmm: self.has_hypervisor,
+                services: Services { second_msrs: !self.has_hypervisor, ..bare.services },
                 kvm_rules: self.is_kvm,
                 kvm_mode: pmu_mode.filter(|_| self.is_kvm),
                 forced_emulation: self.forced_emulation,

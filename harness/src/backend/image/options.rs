@@ -3,10 +3,11 @@
 use anyhow::{Result, bail};
 use base64::prelude::*;
 use pmucheck_cases::Tier;
+use pmucheck_cases::x86::EventList;
 use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::image::Serial;
 use pmucheck_guest::x86::image::log::Log;
-use pmucheck_profiles::Profile;
+use pmucheck_profiles::{EventFile, Profile};
 use serde::{Deserialize, Serialize};
 
 use super::Contents;
@@ -21,6 +22,8 @@ pub struct ImageOptions {
     profile: String,
     filters: Vec<String>,
     pmu_mode: Option<PmuMode>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub events: Option<EventFile>,
     /// The command that makes the image, less its filters.
     pub(super) rerun: String,
 }
@@ -29,12 +32,13 @@ impl ImageOptions {
     pub fn new(mut profile: Profile, filters: Vec<String>, pmu_mode: Option<PmuMode>, rerun: String) -> Self {
         // The serial line is slow.
         (profile.description, profile.source, profile.inferred) = Default::default();
-        Self { profile: profile.to_toml(), name: profile.name, filters, pmu_mode, rerun }
+        Self { profile: profile.to_toml(), name: profile.name, filters, pmu_mode, events: None, rerun }
     }
 
     pub fn contents(&self) -> Result<Contents> {
         let profile = Profile::from_toml(&self.name, &self.profile)?;
-        Ok(Contents { pmu_mode: self.pmu_mode, ..Contents::new(profile.x86()?) })
+        let events = self.events.clone().map(EventList::new);
+        Ok(Contents { pmu_mode: self.pmu_mode, events, ..Contents::new(profile.x86()?) })
     }
 
     pub fn choice(&self) -> Choice {

@@ -79,6 +79,7 @@ pub fn replay(contents: &Contents, choice: &Choice, log: &Log, found: Environmen
         let what = "some counters when all run at once, for no reason that a guest can see";
         results.gaps.push(Gap::new(GapKind::Withheld, CROWDED, what));
     }
+    results.not_verified.extend(plan.not_verified);
     if contents.pmu.exists() {
         results.not_verified.extend(contents.losses(environment, guess));
     }

@@ -3,13 +3,14 @@
 use std::sync::LazyLock;
 
 use pmucheck_cases::Tier;
+use pmucheck_cases::x86::EventList;
 use pmucheck_guest::x86::image::survey::{self, MachineFact};
 use pmucheck_guest::x86::protocol::Hypercall;
 use pmucheck_guest::x86::{Capacity, Payload, Platform};
 use pmucheck_guest::{Bug, Ending, PmuMode, Run};
 use pmucheck_machine::driver;
 use pmucheck_model::{Model, Options};
-use pmucheck_profiles::{Dump, Pmu, Profile};
+use pmucheck_profiles::{Dump, EventFile, Pmu, Profile};
 use rstest::rstest;
 
 use super::contents::name;
@@ -62,8 +63,11 @@ impl Boot {
         let mut model = model("skylake-sp");
         let cpuid = dump(&model.platform().offer);
         let profile = Dump::parse(&cpuid).unwrap().profile(None).unwrap();
-        let options =
+        let mut options =
             ImageOptions::new(profile, filters.iter().map(|&filter| filter.into()).collect(), mode, String::new());
+        if filters.contains(&EventList::TITLE) {
+            options.events = Some(EventFile::architectural(&model.platform().offer));
+        }
         let mut records = vec![format!("begin {VERSION}"), options.to_record(), cpuid];
         for (fact, _) in MachineFact::ALL {
             let is_yes = environment.answers().any(|answer| answer == (fact, true));
@@ -124,6 +128,12 @@ fn status(report: &Report, id: &str) -> Status {
 
 fn exit(report: &Report) -> Exit {
     Verdict::new(report, false, None).exit()
+}
+
+#[test]
+fn a_log_carries_the_events_of_its_image() {
+    let report = report(&Boot::new(&[EventList::TITLE], BARE, None, |_, _, _| ()).text());
+    assert_eq!(status(&report, "events.file.branches"), Status::Pass);
 }
 
 /// Makes the first expectation that `seen` has a value for see that value.

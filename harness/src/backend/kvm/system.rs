@@ -70,6 +70,7 @@ impl System {
                 other_cpu: has_second_cpu,
                 nested: supports(VMX) || supports(SVM),
                 svm_enable: supports(SVM),
+                second_msrs: false,
                 ..Services::ALL
             },
             ..Platform::bare(self.offer.clone())

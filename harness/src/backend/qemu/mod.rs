@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anyhow::Result;
+use pmucheck_cases::x86::EventList;
 use pmucheck_cases::{Target, Tier, Variant};
 use pmucheck_guest::x86::image::log::PAUSED;
 use pmucheck_profiles::Profile;
@@ -90,6 +91,10 @@ impl Qemu {
 }
 
 impl Boot for Qemu {
+    fn add_events(&mut self, events: EventList) {
+        self.0.add_events(events);
+    }
+
     fn run(&self, request: &Request) -> Result<Results> {
         let mut results = self.0.run(request)?;
         if self.0.lacks_pmu_for(&results) {
