@@ -9,7 +9,7 @@ use pmucheck::plan::Choice;
 use pmucheck::result::Status;
 use pmucheck::run::Request;
 use pmucheck_cases::Tier;
-use pmucheck_profiles::Profile;
+use pmucheck_profiles::{Errata, Pmu, Profile, Signature};
 
 /// The command that reruns each variant which fails or breaks on the profile that `name` loads.
 fn failures(name: &str) -> Vec<String> {
@@ -31,10 +31,25 @@ fn expect_all_pass(names: &[String]) {
     assert!(failed.is_empty(), "{}", failed.join("\n"));
 }
 
+/// What the cases and the model can tell of `pmu`. Its model matters only for its errata, PEBS and LBR.
+fn behaviour(pmu: &Pmu) -> impl PartialEq + use<> {
+    let family = if pmu.is_intel() { 0 } else { pmu.signature.family() };
+    let by_model = format!("{:?}", (Errata::of(pmu), pmu.pebs(), pmu.lbr_stack(), pmu.events()));
+    (Pmu { signature: Signature::new(family, 0, 0), ..pmu.clone() }, by_model)
+}
+
 #[test]
 fn every_built_in_profile_passes() {
-    let x86 = Profile::built_in_names().filter(|name| Profile::load(name).unwrap().x86().is_ok());
-    expect_all_pass(&x86.map(String::from).collect::<Vec<_>>());
+    let (mut seen, mut names) = (Vec::new(), Vec::new());
+    for name in Profile::built_in_names() {
+        if let Ok(behaviour) = Profile::load(name).unwrap().x86().map(behaviour)
+            && !seen.contains(&behaviour)
+        {
+            seen.push(behaviour);
+            names.push(name.to_owned());
+        }
+    }
+    expect_all_pass(&names);
 }
 
 #[test]
