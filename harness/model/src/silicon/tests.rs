@@ -1,3 +1,4 @@
+use pmucheck_profiles::lbr::BranchClass;
 use pmucheck_profiles::registers::{DebugControl, EventSelect, Global, PerfCapabilities};
 use pmucheck_profiles::{Bank, Event, Pmu, Vendor, msr};
 
