@@ -11,7 +11,7 @@ use pmucheck_guest::x86::Platform;
 use pmucheck_profiles::{EventFile, ExtendedLeaf, Pmu, Profile};
 
 use crate::kernel::Kernel;
-use crate::result::{AskedAndOffered, Gap, GapKind, Shard, Status};
+use crate::result::{AskedAndOffered, Gap, GapKind, Shard, Status, name_variants};
 
 /// What a user asked to run.
 #[derive(Clone, Debug)]
@@ -122,15 +122,13 @@ impl Plan {
     /// Those of the gaps that bear on what `choice` asks about, of which `needs_pmu` says whether any case needs a PMU.
     pub fn gaps_in(&self, choice: &Choice, needs_pmu: bool) -> impl Iterator<Item = Gap> {
         let is_asked = |id: &str| choice.filters.iter().any(|filter| selects(filter, id) || selects(id, filter));
-        // Whoever names variants, as a rerun or a bisection does, asks about nothing else.
-        let names_variants = choice.filters.iter().all(|filter| filter.matches('.').count() >= 2);
         let bears = move |gap: &&Gap| match gap.kind {
             GapKind::NoAccess => true,
             _ if !needs_pmu => false,
             GapKind::NoCounting => true,
             _ if choice.filters.is_empty() => true,
             GapKind::NotOffered => is_asked(&gap.key),
-            GapKind::Withheld | GapKind::Unknown => !names_variants,
+            GapKind::Withheld | GapKind::Unknown => !name_variants(&choice.filters),
         };
         self.gaps.iter().filter(bears).cloned()
     }

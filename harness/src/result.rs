@@ -307,6 +307,11 @@ impl Report {
     }
 }
 
+/// Whether `filters` name single variants and nothing else, as a rerun or a bisection does.
+pub fn name_variants(filters: &[String]) -> bool {
+    !filters.is_empty() && filters.iter().all(|filter| filter.matches('.').count() >= 2)
+}
+
 impl Selection {
     /// Whether the filters take in all of `id`, which may name a case or a variant.
     pub fn selects(&self, id: &str) -> bool {

@@ -3,7 +3,7 @@
 use super::change::Change;
 use super::exit::Exit;
 use super::verdict::{Reference, Verdict};
-use crate::result::{BackendKind, CaseResult, Gap, GapKind, Status};
+use crate::result::{BackendKind, CaseResult, Gap, GapKind, Status, name_variants};
 use crate::text::{counted, one_line};
 
 /// The gaps of one kind, as a list.
@@ -110,7 +110,10 @@ impl Verdict<'_> {
         } else if need_pmu.peek().is_some() && !need_pmu.any(CaseResult::was_checked) {
             let hint = if self.report.backend == BackendKind::Kvm { "; `pmucheck doctor` says more" } else { "" };
             Some(format!("cases that need a PMU were selected, and none of them could run{hint}"))
-        } else if results.iter().any(|result| result.needs_pmu) && !results.iter().any(CaseResult::saw_the_pmu) {
+        } else if !name_variants(&self.report.selection.filters)
+            && results.iter().any(|result| result.needs_pmu)
+            && !results.iter().any(CaseResult::saw_the_pmu)
+        {
             Some("the cases that need a PMU only found features absent".to_owned())
         } else if !results.iter().any(CaseResult::was_checked) {
             Some("no expectation was evaluated".to_owned())

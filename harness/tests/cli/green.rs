@@ -28,6 +28,8 @@ const NO_PMU: &str = "CPU:
 )]
 #[case::withheld_and_strict("events.branches --profile clearwater-forest --cpu yonah --strict", 1, "is strict")]
 #[case::a_rerun("events.branches.native --profile clearwater-forest --cpu yonah --strict", 0, "PASS")]
+#[case::only_absent("registers.second_unit_mask --profile haswell", 4, "only found features absent")]
+#[case::absent_in_a_rerun("registers.second_unit_mask.base --profile haswell", 0, "1 absent")]
 #[case::a_dump_without_a_pmu("--profile guest.txt", 64, "has no PMU")]
 #[case::the_same_on_purpose("disabled.no_pmu --profile guest.txt", 0, "PASS")]
 #[case::junit("events --profile none --format junit", 4, "<error message=\"cases that need a PMU")]
