@@ -28,6 +28,7 @@ mod pmu;
 pub mod power;
 mod profile;
 pub mod registers;
+mod unchecked;
 pub mod uncore;
 
 pub use branch_events::{BranchEvents, BranchKinds};
@@ -44,6 +45,7 @@ pub use leaves::Leaves;
 pub use msr::Msr;
 pub use pmu::{AmdFeatures, Bank, ExtendedLeaf, Lbr, LegacyLbr, Pmu};
 pub use profile::{AnyPmu, Profile};
+pub use unchecked::Unchecked;
 pub use uncore::Unit;
 
 /// A value whose low `count` bits are set.

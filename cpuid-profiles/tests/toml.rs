@@ -89,7 +89,7 @@ prop_compose! {
         (version, fixed_mask, unavailable, flags) in (0..8u8, any::<u16>(), any::<u32>(), any::<[bool; 3]>()),
         (general, fixed, event_length) in ((0..=32u8, 0..=64u8), (0..=16u8, 0..=64u8), 0..=32u8),
         extended in prop::option::of(extended_leaf()),
-        capabilities in prop::option::of(0..1u64 << 18),
+        capabilities in prop::option::of(prop_oneof![0..1u64 << 18, any::<u64>()]),
         lbr in prop::option::of((any::<u8>(), 0..8u32, 0..8u32)),
         (family, model, stepping) in (15..30u32, 0..256u32, 0..16u32),
     ) -> Pmu {

@@ -8,7 +8,7 @@ use pmucheck_cases::x86::EventList;
 use pmucheck_cases::{Case, Group, Payload, Target, Tier, Variant, cases, selects, x86};
 use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::Platform;
-use pmucheck_profiles::{EventFile, ExtendedLeaf, Pmu, Profile};
+use pmucheck_profiles::{EventFile, ExtendedLeaf, Pmu, Profile, Unchecked};
 
 use crate::kernel::Kernel;
 use crate::result::{AskedAndOffered, Gap, GapKind, Shard, Status, name_variants};
@@ -100,10 +100,11 @@ impl Plan {
     }
 
     /// A guest gets as much of `profile` as `platform` offers. Without a profile, it gets the whole offer.
-    pub fn x86(platform: Platform, profile: Option<&Profile>) -> Self {
+    pub fn x86(mut platform: Platform, profile: Option<&Profile>) -> Self {
         let offer = &platform.offer;
         let asked = profile.map_or(Some(offer.clone()), |profile| profile.pmu_for(offer.vendor));
         let base = asked.as_ref().unwrap_or(offer).within(offer);
+        platform.offer.defined_events = base.defined_events;
         let mut plan = Self::new(Target::X86(x86::Target { platform, base: base.clone(), events: None }));
         let Some(asked) = asked else { return plan.blocked_by("needs a CPU of the profile's vendor") };
         plan.profile_fields = asked.compare(&base).into_iter().map(Into::into).collect();
@@ -116,7 +117,20 @@ impl Plan {
             let how = "the boot image can check it on the CPU itself";
             plan.not_verified.push(format!("what the backend withholds from this profile: {how}"));
         }
+        plan.add_unchecked(Pmu { defined_events: base.defined_events, ..asked }.unknown());
+        plan.add_unchecked(profile.map(Profile::unknown_bits).unwrap_or_default());
+        plan.add_unchecked(base.features_without_a_case());
         plan
+    }
+
+    /// Lists each of these once, whether the profile, the CPU or both enumerate it.
+    pub fn add_unchecked(&mut self, all: impl IntoIterator<Item = Unchecked>) {
+        for Unchecked { key, what } in all {
+            let gap = Gap::new(GapKind::Unknown, key, what);
+            if !self.gaps.contains(&gap) {
+                self.gaps.push(gap);
+            }
+        }
     }
 
     /// Those of the gaps that bear on what `choice` asks about, of which `needs_pmu` says whether any case needs a PMU.

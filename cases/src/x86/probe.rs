@@ -11,6 +11,8 @@ pub struct CapacityProbe {
     /// The general counters alone; then each fixed counter alone; then all the fixed beside one, two, ... general ones.
     rounds: Vec<Vec<Count>>,
     fixed: usize,
+    /// The fixed counters whose events are not built in. The probe's loop may not move them, so they count as free.
+    unprobed: u32,
 }
 
 impl CapacityProbe {
@@ -21,7 +23,8 @@ impl CapacityProbe {
         let mut g = Guest::new(&platform, false);
         // No fixed counter can stand in for a general one on branches.
         let general: Vec<_> = Counting::everywhere(pmu, Event::Branches).collect();
-        let fixed: Vec<_> = Counting::fixed(pmu).collect();
+        let fixed: Vec<_> = Counting::fixed(pmu).filter(|counting| counting.event.is_built_in()).collect();
+        let unprobed = pmu.fixed_bits() & !u32::from(Global::of(fixed.iter().map(|counting| counting.counter)).fixed());
         if general.is_empty() {
             return None;
         }
@@ -39,7 +42,7 @@ impl CapacityProbe {
         for count in rounds.iter().flatten() {
             count.value.expect_at_least(Self::PASSES.into(), basis::EVENTS);
         }
-        Some(Self { payload: g.finish().ok()?, rounds, fixed: fixed.len() })
+        Some(Self { payload: g.finish().ok()?, rounds, fixed: fixed.len(), unprobed })
     }
 
     /// A counter that the host could not schedule still gains what KVM emulates, which is far less than this.
@@ -50,7 +53,7 @@ impl CapacityProbe {
         let fixed_bits = |counts: &[Count]| {
             let fixed =
                 counts.iter().filter(moved).map(|count| count.counting.counter).filter(|counter| counter.is_fixed());
-            Global::of(fixed).fixed().into()
+            self.unprobed | u32::from(Global::of(fixed).fixed())
         };
         let general = self.rounds[0].iter().filter(moved).count();
         let (alone, together) = self.rounds[1..].split_at(self.fixed);
@@ -59,7 +62,7 @@ impl CapacityProbe {
             fixed_bits: general
                 .checked_sub(1)
                 .and_then(|index| together.get(index))
-                .map_or(0, |round| fixed_bits(round)),
+                .map_or(self.unprobed, |round| fixed_bits(round)),
             fixed_bits_alone: fixed_bits(&alone.concat()),
         }
     }

@@ -9,12 +9,15 @@ use super::sections::{Amd, Architectural, Capabilities, Cpu, Extended, Intel, Le
 use super::table::Table;
 use super::values::rows;
 use crate::cpuid::{self, ArchLbrLeaf, LeafId, Registers};
+use crate::registers::PerfCapabilities;
 use crate::{AmdFeatures, EventSet, ExtendedLeaf, Lbr, Pmu, Result, Vendor};
 
 /// Bits of the PMU's leaves that no key stands for. They are kept and shown, but never offered to a guest.
 pub type Uninterpreted = BTreeMap<LeafId, Registers>;
 
 const UNINTERPRETED: &str = "uninterpreted";
+/// The key in that section for the bits of IA32_PERF_CAPABILITIES.
+const CAPABILITIES: &str = "perf_capabilities";
 const UNAVAILABLE: &str = "unavailable_events";
 const AVAILABLE: &str = "events";
 
@@ -93,7 +96,7 @@ pub fn read(document: &Table, header: &[&str]) -> Result<(Pmu, Uninterpreted)> {
         refuse!("the [cpu] section, with `vendor`, is missing");
     }
     events::check_enumerated(document, &pmu)?;
-    let uninterpreted = document.table(UNINTERPRETED)?.map(|table| read_uninterpreted(&table, &pmu)).transpose()?;
+    let uninterpreted = document.table(UNINTERPRETED)?.map(|table| read_uninterpreted(&table, &mut pmu)).transpose()?;
     Ok((pmu, uninterpreted.unwrap_or_default()))
 }
 
@@ -118,9 +121,15 @@ fn read_counters(table: &Table, mut identity: Pmu) -> Result<Pmu> {
     Ok(pmu)
 }
 
-fn read_uninterpreted(table: &Table, pmu: &Pmu) -> Result<Uninterpreted> {
+fn read_uninterpreted(table: &Table, pmu: &mut Pmu) -> Result<Uninterpreted> {
+    const HAS_A_KEY: &str = "this sets a bit that has a key of its own; use the key";
     let names: Vec<_> = own_leaves(pmu).iter().map(LeafId::to_string).collect();
-    table.allow(&names)?;
+    table.allow(&[&names[..], pmu.capabilities.map(|_| CAPABILITIES.to_owned()).as_slice()].concat())?;
+    let bits = table.get::<u64>(CAPABILITIES)?.unwrap_or_default();
+    if bits & PerfCapabilities::LAYOUT.defined_bits() != 0 {
+        return Err(table.mistake(CAPABILITIES, HAS_A_KEY));
+    }
+    pmu.capabilities = pmu.capabilities.map(|named| (named.into_bits() | bits).into());
     let claimed = |extra: &Uninterpreted| {
         let (leaves, raw) = (pmu.leaves(), raw_leaves(pmu, extra));
         let read = |leaf, subleaf| raw.get(&LeafId::new(leaf, subleaf)).copied().unwrap_or(leaves.read(leaf, subleaf));
@@ -131,7 +140,7 @@ fn read_uninterpreted(table: &Table, pmu: &Pmu) -> Result<Uninterpreted> {
     for (id, name) in own_leaves(pmu).into_iter().zip(&names) {
         extra.extend(table.get(name)?.map(|registers| (id, registers)));
         if claimed(&extra) != plain {
-            return Err(table.mistake(name, "this sets a bit that has a key of its own; use the key"));
+            return Err(table.mistake(name, HAS_A_KEY));
         }
     }
     Ok(extra)
@@ -165,8 +174,12 @@ pub fn write(pmu: &Pmu, uninterpreted: &Uninterpreted) -> String {
         text.extend(section.rows.iter().map(|(key, value)| format!("{key} = {value}\n")));
     }
     text += &events::write(pmu);
-    if !uninterpreted.is_empty() {
+    let capabilities = pmu.unknown_capabilities();
+    if !uninterpreted.is_empty() || capabilities != 0 {
         text += &format!("\n[{UNINTERPRETED}]\n");
+    }
+    if capabilities != 0 {
+        text += &format!("{CAPABILITIES} = {capabilities:#x}\n");
     }
     for (id, [eax, ebx, ecx, edx]) in uninterpreted {
         text += &format!("\"{id}\" = [{eax:#x}, {ebx:#x}, {ecx:#x}, {edx:#x}]\n");

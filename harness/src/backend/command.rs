@@ -70,13 +70,15 @@ impl UnderVmm {
         let session = vmm.boot(&image::of_survey(), interrupted)?;
         ensure!(session.stop != Stop::Interrupted, "interrupted");
         let machine = read_log(&vmm, &session, SurveyedMachine::of)?;
-        let comparison = Plan::x86(Platform::bare(machine.pmu.clone()), profile);
+        let mut comparison = Plan::x86(Platform::bare(machine.pmu.clone()), profile);
         // A profile cannot narrow what the VMM gives, so the cases run on all of that, unless it asks for no PMU at all.
         let pmu = match &comparison.target {
-            Target::X86(target) if !target.base.exists() => &target.base,
-            _ => &machine.pmu,
+            Target::X86(target) if !target.base.exists() => target.base.clone(),
+            Target::X86(target) => target.platform.offer.clone(),
+            Target::Power(_) => unreachable!("the plan is for x86"),
         };
-        Ok(Self { contents: Contents::new(pmu), vmm, machine, comparison })
+        comparison.add_unchecked(machine.unchecked(&pmu));
+        Ok(Self { contents: Contents::new(&pmu), vmm, machine, comparison })
     }
 
     pub fn backend(&self, kind: BackendKind, boot: impl Boot + 'static) -> Backend {

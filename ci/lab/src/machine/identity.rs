@@ -17,7 +17,7 @@ impl Identity {
     /// The PMU of `profile`, less what Bochs cannot stand behind.
     pub fn new(profile: &Pmu) -> Self {
         let mut pmu = profile.clone();
-        pmu.amd.lbr_depth = 0;
+        (pmu.amd.lbr_depth, pmu.amd.memory_controller_counters) = (0, 0);
         let leaves = pmu.leaves();
         // The first Core 2 has its three fixed counters without saying so, and Linux assumes that of all its kind.
         if pmu.is_intel() && (2..5).contains(&pmu.version) && pmu.fixed.count < 3 {

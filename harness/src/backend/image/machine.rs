@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use pmucheck_guest::x86::image::log::{self, Log};
 use pmucheck_guest::x86::image::survey::{HYPERVISOR_LEAF, MachineFact};
-use pmucheck_profiles::{Dump, Pmu};
+use pmucheck_profiles::{Dump, Pmu, Unchecked};
 
 use super::{Environment, VERSION};
 use crate::result::Host;
@@ -16,6 +16,8 @@ pub struct SurveyedMachine {
     pub pmu: Pmu,
     pub environment: Environment,
     pub host: Host,
+    /// The bits of its leaves that `pmu` has no field for.
+    unknown_bits: Vec<Unchecked>,
 }
 
 /// Refuses the log of another release, whose cases may have expected other things.
@@ -44,6 +46,7 @@ impl SurveyedMachine {
             pmu = Pmu { vendor: pmu.vendor, signature: pmu.signature, ..Pmu::default() };
         }
 
+        let unknown_bits = profile.unknown_bits();
         let mut host = Host { lab: yes(MachineFact::Lab) || crate::backend::is_in_lab(), ..Host::with_cpu(&pmu) };
         let hypervisor = match environment {
             Environment { is_kvm: true, .. } => "kvm".to_owned(),
@@ -57,7 +60,16 @@ impl SurveyedMachine {
             ("guest cpu".to_owned(), profile.description),
             ("guest pmu".to_owned(), pmu.summary()),
         ]);
-        Ok(Self { pmu, environment, host })
+        Ok(Self { pmu, environment, host, unknown_bits })
+    }
+
+    /// What it enumerates and no case checks, where the cases take its PMU for `assumed`.
+    pub fn unchecked(&self, assumed: &Pmu) -> Vec<Unchecked> {
+        if !assumed.exists() {
+            return Vec::new();
+        }
+        let found = Pmu { defined_events: assumed.defined_events, ..self.pmu.clone() };
+        [found.unknown(), self.unknown_bits.clone(), assumed.features_without_a_case()].concat()
     }
 }
 

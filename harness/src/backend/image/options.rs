@@ -35,8 +35,12 @@ impl ImageOptions {
         Self { profile: profile.to_toml(), name: profile.name, filters, pmu_mode, events: None, rerun }
     }
 
+    pub(super) fn profile(&self) -> Result<Profile> {
+        Ok(Profile::from_toml(&self.name, &self.profile)?)
+    }
+
     pub fn contents(&self) -> Result<Contents> {
-        let profile = Profile::from_toml(&self.name, &self.profile)?;
+        let profile = self.profile()?;
         let events = self.events.clone().map(EventList::new);
         Ok(Contents { pmu_mode: self.pmu_mode, events, ..Contents::new(profile.x86()?) })
     }

@@ -34,7 +34,11 @@ fn report(log: &Log) -> Result<Report> {
     ensure!(log.passed(name::AGREEMENT) != Some(false), "the image stopped, since the CPU contradicts its profile");
     let cut = "the log ends in this case: the machine hung or was reset, or the capture is cut off";
     let choice = options.choice();
-    let results = replay(&contents, &choice, log, machine.environment, cut)?;
+    let mut results = replay(&contents, &choice, log, machine.environment, cut)?;
+    let mut plan = contents.plan(machine.environment);
+    plan.add_unchecked([options.profile()?.unknown_bits(), machine.unchecked(&contents.pmu)].concat());
+    let needs_pmu = results.list.iter().any(|result| result.needs_pmu);
+    results.gaps.extend(plan.gaps_in(&choice, needs_pmu));
     if machine.environment.is_kvm && contents.pmu.exists() {
         machine.host.pmu_mode = contents.pmu_mode;
     }

@@ -94,6 +94,9 @@ pub fn open(profile: Option<&Profile>) -> Result<Backend> {
             let mut plan = Plan::x86(platform.clone(), profile);
             plan.not_verified.extend(doctor::losses(&platform));
             plan.gaps.extend(gap);
+            if profile.is_none() {
+                plan.add_unchecked(machines.system.unknown_bits());
+            }
             plan
         }
         None => {

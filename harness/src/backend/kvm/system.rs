@@ -10,7 +10,7 @@ use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::{Platform, Services};
 use pmucheck_profiles::cpuid::{self, ECX, Flag, LeafId};
 use pmucheck_profiles::registers::PerfCapabilities;
-use pmucheck_profiles::{Msr, Pmu, msr};
+use pmucheck_profiles::{Msr, Pmu, Unchecked, msr};
 
 use crate::result::Host;
 
@@ -47,6 +47,11 @@ impl System {
         };
         let listed_msrs = kvm.get_msr_index_list()?.as_slice().iter().copied().map(Msr).collect();
         Ok(Self { kvm, supported, listed_msrs, offer })
+    }
+
+    /// What KVM supports in the PMU's leaves, and the offer has no field for.
+    pub fn unknown_bits(&self) -> Vec<Unchecked> {
+        self.offer.unknown_bits_in(|leaf, subleaf| read(&self.supported, LeafId::new(leaf, subleaf)))
     }
 
     fn capability(&self, number: u32) -> u32 {
