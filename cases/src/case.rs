@@ -1,10 +1,11 @@
 //! A case of any architecture, its variants, and their payloads.
 
+use std::collections::HashMap;
 use std::fmt;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 use pmucheck_guest::{Expectations, Source};
-use pmucheck_profiles::Pmu;
+use pmucheck_profiles::{Event, Pmu};
 
 use crate::naming::{Group, Tier};
 use crate::{power, x86};
@@ -30,6 +31,16 @@ pub fn cases() -> impl Iterator<Item = &'static Case> {
 pub enum Target {
     X86(x86::Target),
     Power(power::Target),
+}
+
+impl Target {
+    /// Every case, with one for each event that the profile defines.
+    pub fn cases(&self) -> impl Iterator<Item = &'static Case> {
+        let defined = if let Self::X86(target) = self { target.base.defined_events } else { &[] };
+        cases().flat_map(move |case| {
+            [case].into_iter().chain(defined.iter().filter_map(move |&event| case.for_defined_event(event)))
+        })
+    }
 }
 
 /// One claim about the PMU. It is written `group.name`.
@@ -80,6 +91,18 @@ impl Case {
         Self { group, name, claim, source, needs_pmu, failing_run, definition }
     }
 
+    /// The case `events.NAME`, if this one stands for such cases. It is made once, and lasts as the others do.
+    fn for_defined_event(&self, event: Event) -> Option<&'static Self> {
+        static MADE: LazyLock<Mutex<HashMap<(Source, Event), &Case>>> = LazyLock::new(Mutex::default);
+        let Definition::X86(template) = &self.definition else { return None };
+        let definition = template.for_defined_event(event)?.into();
+        let make = || {
+            let claim = format!("{} The profile expects: {}.", self.claim, event.description().expect).leak();
+            &*Box::leak(Box::new(Self { name: event.name(), claim, definition, ..*self }))
+        };
+        Some(*MADE.lock().expect("making a case cannot panic").entry((self.source, event)).or_insert_with(make))
+    }
+
     /// The variants of a tier. There are none for a target of another architecture.
     pub fn variants(&'static self, target: &Target, tier: Tier) -> Vec<Variant> {
         let variant = |kind| Variant { case: self, kind };
@@ -126,7 +149,8 @@ enum Kind {
 /// Variants with equal keys have the same payload on one target.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct PayloadKey {
-    case: Source,
+    /// Cases of defined events share their source.
+    case: (Source, &'static str),
     /// The name of a variant that shares its payload with no other.
     name: Option<String>,
     emulated: bool,
@@ -173,7 +197,7 @@ impl Variant {
             }
             _ => (Some(self.name()), false, None),
         };
-        PayloadKey { case: self.case.source, name, emulated, crafted: self.is_crafted(), view }
+        PayloadKey { case: (self.case.source, self.case.name), name, emulated, crafted: self.is_crafted(), view }
     }
 
     /// The payload, or the requirement that is not met.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use pmucheck_cases::{Target, Tier, Variant, bugs, cases, is_bitmap, power, x86};
+use pmucheck_cases::{Group, Target, Tier, Variant, bugs, cases, is_bitmap, power, x86};
 use pmucheck_guest::x86::{Platform, Services};
 use pmucheck_guest::{Expectation, Shown, Slot};
 use pmucheck_profiles::Profile;
@@ -103,4 +103,15 @@ fn only_the_masks_of_a_configuration_are_bitmaps() {
     let bitmaps = ["fixed_mask", "unavailable_events", "extended_general_mask", "extended_fixed_mask"];
     assert!(bitmaps.into_iter().all(is_bitmap));
     assert!(!["umask2", "version", "emulated", "no_such_mask"].into_iter().any(is_bitmap));
+}
+
+/// A defined event's case is `events.NAME`.
+#[test]
+fn no_profile_can_name_an_event_after_another_case() {
+    let profile = Profile::load("all-events").unwrap().to_toml();
+    let is_x86 = |file: &str| file.contains("/x86/");
+    for case in cases().filter(|case| case.group == Group::Events && is_x86(case.source.file)) {
+        let error = Profile::from_toml("mine", &format!("{profile}[event.{}]\n", case.name)).unwrap_err().to_string();
+        assert!(error.contains("is taken"), "add {} to RESERVED_NAMES: {error}", case.name);
+    }
 }

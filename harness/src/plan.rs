@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use pmucheck_cases::x86::EventList;
-use pmucheck_cases::{Case, Group, Payload, Target, Tier, Variant, cases, selects, x86};
+use pmucheck_cases::{Case, Group, Payload, Target, Tier, Variant, selects, x86};
 use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::Platform;
 use pmucheck_profiles::{EventFile, ExtendedLeaf, Pmu, Profile, Unchecked};
@@ -191,7 +191,8 @@ impl Plan {
 
     /// The variants that `choice` selects, in the order of a report.
     pub fn select(&self, choice: &Choice) -> Vec<Variant> {
-        cases().flat_map(|case| self.select_from(case, choice)).filter(|variant| choice.is_in_shard(variant)).collect()
+        let variants = self.target.cases().flat_map(|case| self.select_from(case, choice));
+        variants.filter(|variant| choice.is_in_shard(variant)).collect()
     }
 
     fn select_from(&self, case: &'static Case, choice: &Choice) -> Vec<Variant> {

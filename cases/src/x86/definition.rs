@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pmucheck_guest::x86::{Guest, Payload, Platform};
-use pmucheck_profiles::{FileEvent, Pmu};
+use pmucheck_profiles::{Event, FileEvent, Pmu};
 
 use super::crafted::{CraftedCpuid, Sweep};
 use super::event_list::{EventList, ListedEvent};
@@ -39,9 +39,12 @@ enum Body {
     Plain(fn(&Pmu, &mut Guest)),
     /// Has one variant for each event of the target's file.
     ForEachEvent(fn(&Pmu, &mut Guest, &FileEvent)),
+    /// Stands for one case for each event that the profile defines. Those have their event, and it has none.
+    ForDefinedEvent(fn(&Pmu, &mut Guest, Event), Option<Event>),
 }
 
 /// A case's function and options. The methods that return `Self` are the options of `#[case]`.
+#[derive(Clone)]
 pub struct Definition {
     pub needs_pmu: bool,
     pub failing_run: Option<&'static str>,
@@ -63,6 +66,12 @@ impl From<fn(&Pmu, &mut Guest)> for Definition {
 impl From<fn(&Pmu, &mut Guest, &FileEvent)> for Definition {
     fn from(body: fn(&Pmu, &mut Guest, &FileEvent)) -> Self {
         Self::new(Body::ForEachEvent(body))
+    }
+}
+
+impl From<fn(&Pmu, &mut Guest, Event)> for Definition {
+    fn from(body: fn(&Pmu, &mut Guest, Event)) -> Self {
+        Self::new(Body::ForDefinedEvent(body, None))
     }
 }
 
@@ -127,11 +136,20 @@ impl Definition {
         matches!(self.body, Body::ForEachEvent(_))
     }
 
+    /// The case for `event`, if this one stands for those of defined events.
+    pub fn for_defined_event(&self, event: Event) -> Option<Self> {
+        let Body::ForDefinedEvent(body, None) = self.body else { return None };
+        Some(Self { body: Body::ForDefinedEvent(body, Some(event)), ..self.clone() })
+    }
+
     pub fn variants(&'static self, Target { base, events, .. }: &Target, tier: Tier) -> Vec<Variant> {
         let plain = Variant { case: self, emulated: false, cpuid: CraftedCpuid::default(), event: None };
         if self.takes_events() {
             let events = events.iter().flat_map(|list| &list.events);
             return events.map(|event| Variant { event: Some(Arc::clone(event)), ..plain.clone() }).collect();
+        }
+        if let Body::ForDefinedEvent(_, None) = self.body {
+            return Vec::new();
         }
         let crafted = |tier| self.sweep.map_or_else(Vec::new, |sweep| sweep(base, tier));
         let mut chosen = match tier {
@@ -152,6 +170,11 @@ impl Definition {
     }
 
     fn unmet_need(&self, pmu: &Pmu) -> Option<&'static str> {
+        if let Body::ForDefinedEvent(_, Some(event)) = self.body
+            && !pmu.can_count(event)
+        {
+            return Some("needs the event, which this PMU lacks");
+        }
         self.needs.iter().find(|Need(_, is_met)| !is_met(pmu)).map(|Need(reason, _)| *reason)
     }
 }
@@ -236,6 +259,7 @@ impl Variant {
         guest.maybe_emulated(|_| ());
         match (case.body, &self.event) {
             (Body::Plain(build), _) => build(view, &mut guest),
+            (Body::ForDefinedEvent(build, event), _) => build(view, &mut guest, event.ok_or("needs a defined event")?),
             (Body::ForEachEvent(build), event) => match event.as_ref().ok_or("needs an event file")?.on(view, platform)
             {
                 Ok(event) => build(view, &mut guest, event),

@@ -7,6 +7,7 @@ mod folder;
 mod green;
 mod image;
 mod margins;
+mod new_cpu;
 mod power;
 mod profiles;
 mod runs;

@@ -49,7 +49,8 @@ fn aliases_need_version_6(pmu: &Pmu, g: &mut Guest) {
     if !pmu.has_v6_aliases() {
         g.absent("version 6's aliases");
     }
-    for counter in (0..12).map(Counter::General).chain((0..8).map(Counter::Fixed)) {
+    let fixed = set_bits(0xff | u64::from(g.platform().offer.fixed_bits())).map(Counter::Fixed);
+    for counter in (0..12).map(Counter::General).chain(fixed) {
         let select = (!counter.is_fixed()).then(|| msr::V6_GP_CFG_A.at(counter.index()));
         for register in select.into_iter().chain([counter_alias(counter)]) {
             if pmu.has_v6_aliases() && pmu.has(counter) {

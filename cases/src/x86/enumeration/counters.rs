@@ -4,8 +4,10 @@ use pmucheck_profiles::Vendor;
 
 use crate::x86::support::*;
 
-/// Slots, bad speculation, frontend bound and retiring.
-const LATER_FIXED: std::ops::RangeInclusive<u8> = 3..=6;
+/// The fixed counters from 3 whose events are known, each with its event: the top-down ones, and those of the profile.
+fn later_fixed(pmu: &Pmu) -> impl Iterator<Item = (u8, Event)> {
+    (3..16).filter_map(|index| Some((index, pmu.event_of_fixed_counter(index)?)))
+}
 
 /// Exactly the enumerated general counters exist, for WRMSR, RDMSR and RDPMC, and all are enabled after reset.
 #[case(sweep = sweep::general_counts, in_selftest)]
@@ -46,9 +48,15 @@ fn fixed_counters(pmu: &Pmu, g: &mut Guest) {
         }
     }
     for round in rounds(g, Counting::fixed(pmu)) {
-        let mut meter = Meter::program(pmu, g, round);
-        let is_wasteful = meter.countings.iter().any(|counting| counting.event == Event::TopdownBadSpeculation);
-        let counts = meter.window(g, |g| if is_wasteful { workload::coin_tosses(g) } else { workload::spin(g, 10) });
+        let mut meter = Meter::program(pmu, g, round.clone());
+        let counts = meter.window(g, |g| {
+            if round.iter().any(Counting::needs_mispredicts) {
+                workload::coin_tosses(g)
+            } else {
+                workload::spin(g, 10)
+            }
+            workload::feed(g, &round, 1);
+        });
         counts.iter().for_each(|count| drop(count.value.expect_at_least(1, basis::EVENTS)));
     }
 }
@@ -57,7 +65,8 @@ fn fixed_counters(pmu: &Pmu, g: &mut Guest) {
 #[case(needs = [needs::INTEL, needs::GLOBAL], sweep = sweep::sparse_bitmaps)]
 fn sparse_counters(pmu: &Pmu, g: &mut Guest) {
     let general = (0..msr::PMC.length).map(Counter::General);
-    for counter in general.chain((0..=*LATER_FIXED.end()).map(Counter::Fixed)) {
+    let fixed = set_bits(0x7f | u64::from(g.platform().offer.fixed_bits())).map(Counter::Fixed);
+    for counter in general.chain(fixed) {
         exists_if_enumerated(pmu, g, counter);
         g.try_wrmsr(msr::GLOBAL_CTRL, counter.global_bit()).expect_gp_if(!pmu.has(counter), basis::ENUMERATION);
     }
@@ -72,17 +81,17 @@ fn sparse_counters(pmu: &Pmu, g: &mut Guest) {
     });
 }
 
-/// Each of fixed counters 3 to 6 counts what a general counter beside it counts for the same top-down event, among
-/// mispredicts and among cache misses. One that is not enumerated cannot be enabled.
+/// Each fixed counter from 3 counts what a general counter beside it counts for the same event, among mispredicts
+/// and among cache misses. One that is not enumerated cannot be enabled.
 #[case(needs = [needs::INTEL, needs::GLOBAL], sweep = sweep::versions)]
 fn later_fixed_counters_match_general_ones(pmu: &Pmu, g: &mut Guest) {
     const SAME_EVENT: Basis =
         Basis::Heuristic("two counters of one event that start and stop together differ by far less than an eighth");
     const SLOTS_AT_THE_EDGES: u64 = 64;
-    if !LATER_FIXED.map(Counter::Fixed).any(|counter| pmu.has(counter)) {
+    if !later_fixed(pmu).any(|(index, _)| pmu.has(Counter::Fixed(index))) {
         g.absent("fixed counters 3 to 6");
     }
-    for (index, event) in LATER_FIXED.filter_map(|index| Some((index, pmu.event_of_fixed_counter(index)?))) {
+    for (index, event) in later_fixed(pmu) {
         if !pmu.has(Counter::Fixed(index)) {
             g.try_wrmsr(msr::FIXED_CTR_CTRL, FixedControl::COUNTING.at(index)).expect_gp(basis::RESERVED_BITS);
             continue;

@@ -7,7 +7,7 @@ use crate::x86::support::*;
 #[case(needs = [needs::GENERAL], sweep = sweep::event_masks, blind_to_event_mask, in_selftest)]
 fn every_event(pmu: &Pmu, g: &mut Guest) {
     // Events that the CPU lacks are programmed too: they must do no harm.
-    let events = Event::all().filter(|&event| pmu.encoding(event).is_some());
+    let events = pmu.known_events().filter(|&event| pmu.encoding(event).is_some());
     let rotation = 2 * usize::from(pmu.version) + usize::from(pmu.has_full_width_writes());
     let general = events.zip(pmu.general_counters().cycle().skip(rotation));
     let countings = general.map(|(event, counter)| Counting::new(pmu, counter, event)).chain(Counting::fixed(pmu));

@@ -5,9 +5,7 @@ use crate::x86::support::*;
 
 macro_rules! event {
     ($event:ident, $name:literal) => {
-        Need(concat!("needs the event ", $name, ", which this PMU lacks"), |pmu| {
-            pmu.events().contains(Event::$event) || Event::$event.fixed_counter().is_some_and(|fixed| pmu.has(fixed))
-        })
+        Need(concat!("needs the event ", $name, ", which this PMU lacks"), |pmu| pmu.can_count(Event::$event))
     };
 }
 
@@ -178,7 +176,7 @@ fn lbr_inserts(pmu: &Pmu, g: &mut Guest) {
 /// One at a time, because host perf confines some events to few counters.
 fn on_each_counter(pmu: &Pmu, g: &mut Guest, event: Event, contrast: impl Fn(&mut Guest, &mut Meter)) {
     let emulated_passes = if g.is_emulated_variant() { MIXED_PASSES } else { 0 };
-    let needs_mispredicts = matches!(event, Event::BranchMisses | Event::TopdownBadSpeculation);
+    let needs_mispredicts = event.expect() == Expect::RisesWith(Workload::Mispredicts);
     let then = if needs_mispredicts { ", and then random branches" } else { "" };
     Meter::each(pmu, g, Counting::everywhere(pmu, event), |g, meter, _| {
         let count = meter.measure_one(g, |g| {

@@ -138,9 +138,11 @@ fn fixed_bitmap(pmu: &Pmu, g: &mut Guest) {
         install(g, EventFilter::new(action, listed).with_fixed_counters(bitmap));
         g.context(format_args!("with action {action} and the fixed bitmap {bitmap:#x}"));
         Meter::each_round(pmu, g, Counting::fixed(pmu), |g, meter| {
+            let countings = meter.countings.clone();
             let counts = meter.window(g, |g| {
                 workload::spin_maybe_emulated(g, 1);
                 workload::everything(g);
+                workload::feed(g, &countings, 10);
             });
             for count in counts {
                 if (bitmap >> count.counting.counter.index() & 1 == 1) == (action == EventFilter::ALLOW) {

@@ -12,7 +12,9 @@ fn refused_write_changes_nothing(pmu: &Pmu, g: &mut Guest) {
     // The top bit is reserved in every control but that of a PMU with fixed counter 15.
     let last_absent = (0..16).rev().find(|&index| !pmu.has(Counter::Fixed(index)));
     let reserved_in_fixed = last_absent.map(|index| FixedControl::new().with_interrupt(true).at(index));
-    let is_control = |register: &Msr| register.layout().is_some();
+    // With fixed counter 15, that bit of IA32_FIXED_CTR_CTRL is taken.
+    let is_full = |register| register == msr::FIXED_CTR_CTRL && pmu.has(Counter::Fixed(15));
+    let is_control = |register: &Msr| register.layout().is_some() && !is_full(*register);
     for (register, value) in state_registers(pmu).into_iter().filter(|(register, _)| is_control(register)) {
         let Some(reserved) = (if register == msr::FIXED_CTR_CTRL { reserved_in_fixed } else { Some(1 << 63) }) else {
             continue;

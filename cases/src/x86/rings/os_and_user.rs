@@ -53,7 +53,10 @@ fn inexact_events_follow_rings(pmu: &Pmu, g: &mut Guest) {
     let countings = cycles.into_iter().chain(Counting::fixed(pmu).filter(|counting| !counting.is_exact()));
     let in_each_ring = countings.flat_map(|counting| [counting.in_rings(true, false), counting.in_rings(false, true)]);
     Meter::each(pmu, g, in_each_ring, |g, meter, counting| {
-        let long_loop = |g: &mut Guest| workload::decisions(g, 4_000, true);
+        let long_loop = |g: &mut Guest| {
+            workload::decisions(g, 4_000, true);
+            workload::feed(g, &[counting], 400);
+        };
         let in_ring0 = meter.window(g, long_loop).remove(0).value;
         let in_ring3 = meter.window(g, |g| g.in_ring3(long_loop)).remove(0).value;
         let (selected, other) = if counting.select.os() { (in_ring0, in_ring3) } else { (in_ring3, in_ring0) };

@@ -130,15 +130,17 @@ impl Count {
 /// Mispredicts and bad speculation need [`workload::coin_tosses`] in the window too.
 #[track_caller]
 pub fn expect_plausible(g: &mut Guest, count: &Count, emulated_passes: u32) {
-    match count.counting.event {
-        Event::Instructions => drop(count.expect_exact(g, basis::EVENTS)),
-        Event::Branches => {
-            count.expect_exact(g, basis::EVENTS).excess(&bugs::ENTER_LEAVE_ARE_BRANCHES, (2 * emulated_passes).into());
+    match count.counting.event.description().expect {
+        Expect::Exact(retired) if count.counting.is_exact() => {
+            let exact = count.expect_exact(g, basis::EVENTS);
+            if retired == Event::Branches {
+                exact.excess(&bugs::ENTER_LEAVE_ARE_BRANCHES, (2 * emulated_passes).into());
+            }
         }
-        Event::TopdownSlots | Event::TopdownRetiring => {
-            count.value.expect_at_least(count.tally.native_instructions(), basis::EVENTS);
+        Expect::AtLeastInstructions => {
+            drop(count.value.expect_at_least(count.tally.native_instructions(), basis::EVENTS))
         }
-        Event::LbrInserts => drop(count.value.expect_eq(0, basis::EVENTS)),
+        Expect::RisesWith(Workload::LbrRecording) => drop(count.value.expect_eq(0, basis::EVENTS)),
         _ => drop(count.value.expect_at_least(1, basis::EVENTS)),
     }
 }

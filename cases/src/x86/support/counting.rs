@@ -63,8 +63,13 @@ impl Counting {
         self.with(|select| select.with_interrupt(true))
     }
 
+    /// Whether the count is exact even where a hypervisor carries out instructions, which it adds to no other event.
     pub fn is_exact(&self) -> bool {
         matches!(self.event, Event::Instructions | Event::Branches)
+    }
+
+    pub fn needs_mispredicts(&self) -> bool {
+        self.event.expect() == Expect::RisesWith(Workload::Mispredicts)
     }
 
     /// The register that holds the counter's own enable, and its values for on and for off.

@@ -19,8 +19,8 @@ pub fn expect_all_count_across(
             disturbance(g);
             workload::loads(g, misses[1], true);
         });
-        // A loop that is predicted well may waste no slot.
-        for count in counts.iter().filter(|count| count.counting.event != Event::TopdownBadSpeculation) {
+        // A loop that is predicted well may have no mispredict, and waste no slot.
+        for count in counts.iter().filter(|count| !count.counting.needs_mispredicts()) {
             count.expect_counted(g, basis);
         }
         meter.release(g);

@@ -17,7 +17,10 @@ pub fn sources(pmu: &Pmu, g: &Guest) -> Vec<Counting> {
 pub fn overflow_once(g: &mut Guest, meter: &Meter) {
     if !g.is_emulated_variant() {
         meter.arm(g, NATIVE_PERIOD);
-        meter.run(g, |g| workload::decisions(g, 2 * NATIVE_PERIOD as u32, true));
+        meter.run(g, |g| {
+            workload::decisions(g, 2 * NATIVE_PERIOD as u32, true);
+            workload::feed(g, &meter.countings, NATIVE_PERIOD as u32);
+        });
     } else if meter.countings.iter().any(|counting| g.platform().errata.exits_add_to(counting.event)) {
         // The event that an exit adds can be the one that wraps. It is native, so it must not come alone: see `period_of_one`.
         meter.arm(g, EMULATED_PERIOD);

@@ -63,8 +63,8 @@ pub fn fixed_counts_and_masks(base: &Pmu, tier: Tier) -> Vec<CraftedCpuid> {
     [shared, grid().by(FixedCounters, 0..=fixed).by(FixedMask, masks)].concat()
 }
 
-fn single_events() -> impl Iterator<Item = u64> {
-    Event::all().map(|event| 1 << event.bit())
+fn single_events(events: impl IntoIterator<Item = Event>) -> impl Iterator<Item = u64> {
+    events.into_iter().map(|event| 1 << event.bit())
 }
 
 /// EBX lengths and masks. Upstream's masks are these bytes, repeated and cut to 13 bits.
@@ -77,7 +77,14 @@ pub fn event_masks(base: &Pmu, tier: Tier) -> Vec<CraftedCpuid> {
     let cells = || versions_and_writes(base, tier, 1);
     let mut cpuids = cells().by(EventLength, 0..=MASK_LENGTH + 1).by(UnavailableEvents, patterns);
     if tier != Tier::Selftest {
-        cpuids.extend(cells().by(EventLength, [MASK_LENGTH]).by(UnavailableEvents, single_events().chain([0])));
+        cpuids.extend(
+            cells().by(EventLength, [MASK_LENGTH]).by(UnavailableEvents, single_events(Event::all()).chain([0])),
+        );
+        for &event in base.defined_events {
+            cpuids.extend(
+                grid().by(EventLength, [event.bit() + 1]).by(UnavailableEvents, single_events([event]).chain([0])),
+            );
+        }
     }
     if tier == Tier::Exhaustive {
         cpuids.extend(grid().by(EventLength, [MASK_LENGTH]).by(UnavailableEvents, 0..=all));
@@ -90,7 +97,7 @@ pub fn hidden_events(base: &Pmu, _: Tier) -> Vec<CraftedCpuid> {
     if !base.is_intel() {
         return Vec::new();
     }
-    let masks = [low_bits(MASK_LENGTH.into())].into_iter().chain(single_events());
+    let masks = [low_bits(MASK_LENGTH.into())].into_iter().chain(single_events(base.known_events()));
     [grid().by(UnavailableEvents, masks), grid().by(EventLength, [0u8])].concat()
 }
 

@@ -3,7 +3,7 @@
 use iced_x86::Code;
 use iced_x86::code_asm::*;
 
-use super::Guest;
+use super::{Counting, Expect, Guest, Workload};
 
 const SEED: u64 = 0x9e37_79b9_7f4a_7c15;
 
@@ -143,6 +143,39 @@ impl Chain {
 pub fn everything(g: &mut Guest) {
     mixed(g, 20);
     coin_tosses(g);
+}
+
+/// Four JMPs in each pass if `taken`, and otherwise four NOPs.
+pub fn jumps(g: &mut Guest, passes: u32, taken: bool) {
+    g.repeat(passes, |g| {
+        for _ in 0..4 {
+            if taken { g.jump_over(Code::Jmp_rel8_64, |_| ()) } else { g.asm(|a| a.nop()) }
+        }
+    });
+}
+
+/// The loop that a profile calls `workload` if `on`, and otherwise the same loop without what it is named for.
+pub fn named(g: &mut Guest, workload: Workload, passes: u32, on: bool) {
+    match workload {
+        Workload::CacheMisses => loads(g, passes, on),
+        Workload::Mispredicts => decisions(g, passes, on),
+        Workload::TakenBranches | Workload::LbrRecording => jumps(g, passes, on),
+    }
+}
+
+/// A defined event must occur at least once in this many passes of the loop that its expectation goes by.
+pub const PASSES_FOR_AN_EVENT: u32 = 10;
+
+/// Makes each defined event among `countings` occur at least `events` times. A case's own loop is written for the
+/// built-in events, and may not move it. With none, this is no code at all.
+pub fn feed(g: &mut Guest, countings: &[Counting], events: u32) {
+    let passes = PASSES_FOR_AN_EVENT * events;
+    for counting in countings.iter().filter(|counting| !counting.event.is_built_in()) {
+        match counting.event.expect() {
+            Expect::RisesWith(workload) => named(g, workload, passes, true),
+            _ => mixed(g, passes),
+        }
+    }
 }
 
 /// One REP STOSB over `bytes` bytes.
