@@ -2,6 +2,7 @@
 # Boots the image on the lab's bare CPU and under TCG, and runs the VMM backends on real KVM inside the lab.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+checkout=$PWD
 
 # shellcheck source=ci/qemu.sh
 source ci/qemu.sh
@@ -78,7 +79,9 @@ expect 0 import "$pmucheck" profile import cpuid.log
 says '^version = 6' '^fixed_mask = 0x77'
 "$pmucheck" image --profile clearwater-forest --serial com2 --output bare.elf
 "${lab[@]}" --cpu clearwater-forest --image bare.elf >bare.log
-expect 0 bare "$pmucheck" report bare.log --strict --format json
+expect 1 bare-strict "$pmucheck" report bare.log --strict
+says '^FAIL: the run is strict.*Not checked by any case: the LBR.s cycle counts; the LBR.s event logging$'
+expect 0 bare "$pmucheck" report bare.log --format json
 says '"lab": ?true' '"id":"registers.aliases_drive_a_counter.base","status":"pass"' \
     '"fixed4":"pass"' '"fixed5":"pass"' '"fixed6":"pass"'
 head -c 30000 bare.log >cut.log
@@ -94,6 +97,19 @@ expect 1 bare-none "$pmucheck" run --backend command --profile none -- "${lab[@]
 expect 70 no-end "$pmucheck" run --backend command events.branches -- \
     sh -c '"$0" --image "$1" | sed "/^1\.\./,\$ { /pmu: end/d }"' "${lab[0]}" '{image}'
 says 'cut off after the last case'
+
+# The successor of docs/new-cpu.md: with its event defined, dead, and left undefined.
+sed -n '/^```toml$/,/^```$/ { /```/!p }' "$checkout/docs/new-cpu.md" >successor.toml
+"$pmucheck" image --profile successor.toml --output successor.elf
+"${lab[@]}" --cpu successor.toml --image successor.elf >successor.log
+expect 0 successor "$pmucheck" report successor.log --strict --format json
+says '"id":"events.memory_stalls.base","status":"pass"' '"fixed7":"pass"'
+on_successor=("${lab[@]}" --cpu successor.toml --image '{image}')
+expect 1 successor-dead "$pmucheck" run --backend command --profile successor.toml events.memory_stalls --format json \
+    -- "${on_successor[@]}" --dead memory_stalls
+says '"gp0":"fail"' '"fixed7":"fail"'
+expect 1 successor-unknown "$pmucheck" run --backend command --strict events.branches -- "${on_successor[@]}"
+says 'Not checked by any case: event 13, .*fixed counter 7'
 
 # TCG has no PMU. QEMU boots the image by Multiboot, and the image powers it off.
 expect 4 tcg "$pmucheck" run --backend qemu -- -accel tcg

@@ -134,15 +134,29 @@ pub fn check_enumerated(document: &Table, pmu: &Pmu) -> Result<()> {
     Ok(())
 }
 
+/// The keys of an event's section, each with its value as TOML.
+fn keys(event: Event) -> Vec<(&'static str, String)> {
+    let Description { bit, encoding: Encoding { event, umask }, fixed_counter, expect, .. } = event.description();
+    let mut keys =
+        vec![("bit", bit.to_string()), ("event", format!("{event:#04x}")), ("umask", format!("{umask:#04x}"))];
+    keys.extend(fixed_counter.map(|index| ("fixed_counter", index.to_string())));
+    keys.push(("expect", format!("\"{expect}\"")));
+    keys
+}
+
 pub fn write(pmu: &Pmu) -> String {
-    let section = |event: &Event| {
-        let Description { bit, name, encoding: Encoding { event, umask }, fixed_counter, expect } = event.description();
-        let fixed = fixed_counter.map(|index| format!("fixed_counter = {index}\n")).unwrap_or_default();
-        format!(
-            "\n[{SECTION}.{name}]\nbit = {bit}\nevent = {event:#04x}\numask = {umask:#04x}\n{fixed}expect = \"{expect}\"\n"
-        )
-    };
-    pmu.defined_events.iter().map(section).collect()
+    let mut text = String::new();
+    for &event in pmu.defined_events {
+        text += &format!("\n[{SECTION}.{event}]\n");
+        text.extend(keys(event).into_iter().map(|(key, value)| format!("{key} = {value}\n")));
+    }
+    text
+}
+
+pub fn rows(pmu: &Pmu) -> impl Iterator<Item = (String, String)> {
+    pmu.defined_events.iter().flat_map(|&event| {
+        keys(event).into_iter().map(move |(key, value)| (format!("{SECTION}.{event}.{key}"), value.replace('"', "")))
+    })
 }
 
 /// The list under `key`, which gives each event by its name or by its bit.

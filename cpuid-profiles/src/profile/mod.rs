@@ -117,7 +117,7 @@ impl Profile {
     /// Each field of the PMU, named by its key, and its value.
     pub fn rows(&self) -> Vec<(String, String)> {
         match &self.pmu {
-            AnyPmu::X86(pmu) => pmu.rows(),
+            AnyPmu::X86(pmu) => pmu.rows().into_iter().chain(events::rows(pmu)).collect(),
             AnyPmu::Power(pmu) => pmu.rows(),
         }
     }

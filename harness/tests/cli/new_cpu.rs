@@ -80,10 +80,11 @@ fn a_defined_event_that_the_backend_lacks_is_said() {
 }
 
 #[rstest]
-#[case("explain events.novel", "The profile expects: above zero.")]
-#[case("list --tier default", "events.novel.v2\n")]
-#[case("event list", "novel")]
+#[case("explain events.novel --profile", "The profile expects: above zero.")]
+#[case("list --tier default --profile", "events.novel.v2\n")]
+#[case("event list --profile", "novel")]
+#[case("profile show", "event.novel.expect")]
 fn a_defined_event_is_shown(#[case] command: &str, #[case] words: &str) {
     let folder = Folder::new().with("new.toml", defining("above zero"));
-    folder.expect_words(&format!("pmucheck {command} --profile new.toml"), 0, words);
+    folder.expect_words(&format!("pmucheck {command} new.toml"), 0, words);
 }
