@@ -136,8 +136,8 @@ pub struct Expectation {
     pub basis: Basis,
     pub shown: Shown,
     pub counter: Option<Counter>,
-    /// The wanted value that uses none of the tolerance. Unless a case says otherwise, it is the least.
-    pub ideal: u64,
+    /// The wanted value that uses none of the tolerance. For a heuristic, it is the least unless a case says otherwise.
+    pub ideal: Option<u64>,
     /// The CPU's errata that bear on what is counted. They are named beside a miss, and excuse nothing.
     pub errata: &'static [&'static str],
     pub symptoms: Vec<Symptom>,
@@ -162,7 +162,7 @@ impl Expectation {
     }
 
     /// For an expectation that holds, the percentage of its tolerance that is left, or else by how much of itself the
-    /// count could fall. There is none where just one value is wanted.
+    /// count could fall. There is none where one value is wanted, or where every value of a range is as good.
     pub fn room(&self, observations: &Observations) -> Option<u8> {
         let (seen, least, most) = (self.reading.of(observations), *self.wanted.start(), *self.wanted.end());
         let (left, whole) = if least == most {
@@ -172,10 +172,11 @@ impl Expectation {
             let is_comparison = least <= 1 && self.reading.minus != Slot::ZERO;
             (seen - least, if is_comparison { observations.get(self.reading.slot).max(seen) } else { seen })
         } else {
-            match seen.cmp(&self.ideal) {
+            let ideal = self.ideal?;
+            match seen.cmp(&ideal) {
                 Ordering::Equal => (1, 1),
-                Ordering::Less => (seen - least, self.ideal - least),
-                Ordering::Greater => (most - seen, most - self.ideal),
+                Ordering::Less => (seen - least, ideal - least),
+                Ordering::Greater => (most - seen, most - ideal),
             }
         };
         Some((100 * u128::from(left) / u128::from(whole.max(1))) as u8)

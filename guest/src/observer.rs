@@ -159,7 +159,7 @@ impl Value {
         expectations.push(Expectation {
             subject,
             reading,
-            ideal: *wanted.start(),
+            ideal: if matches!(basis, Basis::Heuristic(_)) { Some(*wanted.start()) } else { None },
             errata: &[],
             wanted,
             basis,
@@ -188,7 +188,7 @@ impl Check {
 
     /// Says which of the wanted values uses none of the tolerance.
     pub fn ideally(self, ideal: u64) -> Self {
-        self.amend(|expectation| expectation.ideal = ideal)
+        self.amend(|expectation| expectation.ideal = Some(ideal))
     }
 
     /// Has a miss name these errata of the CPU.

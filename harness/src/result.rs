@@ -225,7 +225,7 @@ pub struct Margin {
     pub subject: String,
     pub wanted: String,
     pub seen: String,
-    /// How far `seen` is from missing, in percent. There is none where just one value is wanted.
+    /// How far `seen` is from missing, in percent. There is none where every wanted value is as good.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub room: Option<u8>,
 }

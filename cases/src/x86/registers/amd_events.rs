@@ -92,5 +92,5 @@ fn exits_do_not_stand_in_for_instructions(pmu: &Pmu, g: &mut Guest) {
     let (branches, instructions) = (&counts[0], &counts[1]);
     let (wanted, margin) = (instructions.tally.instructions - branches.tally.branches, u64::from(EXITS / 4));
     let others = instructions.value.since(&branches.value).named("the count of instructions, less that of branches");
-    others.expect_within(wanted - margin..=wanted + margin, VMRUN);
+    others.expect_within(wanted - margin..=wanted + margin, VMRUN).ideally(wanted);
 }

@@ -67,7 +67,8 @@ impl Count {
     pub fn expect_exact(&self, g: &mut Guest, basis: Basis) -> Exact {
         let event = self.counting.event;
         let (wanted, slack) = (self.tally.of(event), allowance(g, event, self.tally));
-        let check = self.value.expect_within(wanted..=wanted + slack, basis).naming_errata(self.errata(g));
+        let check =
+            self.value.expect_within(wanted..=wanted + slack, basis).ideally(wanted).naming_errata(self.errata(g));
         let control = match &self.control {
             Some(control) if slack > 0 => control,
             _ => return Exact { check, wanted, slack },
