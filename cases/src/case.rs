@@ -118,6 +118,11 @@ impl Case {
         }
     }
 
+    /// Whether it is an x86 case, and `pmu` has all that it needs.
+    pub fn applies_to(&self, pmu: &Pmu) -> bool {
+        matches!(&self.definition, Definition::X86(case) if case.unmet_need(pmu).is_none())
+    }
+
     /// The name of the variant that a user means. `events.file` also takes an event as its file spells it.
     pub fn variant_name(&self, typed: &str) -> String {
         match &self.definition {

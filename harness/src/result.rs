@@ -18,6 +18,12 @@ pub struct Report {
     /// A digest of its source, which tells the commits of one version apart. Release 0.1.0 has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub build: Option<String>,
+    /// What the user calls the run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
+    /// When the run began, in RFC 3339 and UTC. Release 0.1.0 and the logs of boot images have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub date: Option<String>,
     pub backend: BackendKind,
     pub host: Host,
     pub profile: ProfileFacts,
@@ -138,6 +144,8 @@ pub struct Host {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProfileFacts {
     pub name: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub description: String,
     pub fields: Vec<AskedAndOffered>,
 }
 
@@ -300,6 +308,13 @@ impl Report {
             gone.shift_remove(bug.id.as_str());
         }
         gone
+    }
+
+    /// A blank label changes nothing.
+    pub fn relabel(&mut self, label: &str) {
+        if !label.trim().is_empty() {
+            self.label = Some(label.trim().to_owned());
+        }
     }
 
     pub fn kernel(&self) -> Option<&str> {

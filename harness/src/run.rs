@@ -119,6 +119,8 @@ impl Results {
             schema: SCHEMA,
             pmucheck: env!("CARGO_PKG_VERSION").to_owned(),
             build: Some(env!("PMUCHECK_BUILD").to_owned()),
+            label: None,
+            date: None,
             backend,
             host,
             profile,
@@ -174,7 +176,8 @@ impl Backend {
             results.not_verified.insert(format!("that the kernel logged no warning: {error:#}"));
             Vec::new()
         });
-        let profile = ProfileFacts { name: profile_name.to_owned(), fields: self.plan.profile_fields.clone() };
+        let fields = self.plan.profile_fields.clone();
+        let profile = ProfileFacts { name: profile_name.to_owned(), fields, ..ProfileFacts::default() };
         Ok(Report {
             interrupted: request.is_interrupted(),
             seconds: started.elapsed().as_secs_f64(),

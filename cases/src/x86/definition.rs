@@ -169,7 +169,7 @@ impl Definition {
         pairs.map(|(emulated, cpuid)| Variant { emulated, cpuid, ..plain.clone() }).collect()
     }
 
-    fn unmet_need(&self, pmu: &Pmu) -> Option<&'static str> {
+    pub fn unmet_need(&self, pmu: &Pmu) -> Option<&'static str> {
         if let Body::ForDefinedEvent(_, Some(event)) = self.body
             && !pmu.can_count(event)
         {

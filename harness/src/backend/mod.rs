@@ -1,6 +1,6 @@
 //! Where cases run: payloads in, raw observations out.
 
-mod capacity;
+pub(crate) mod capacity;
 pub mod command;
 pub mod image;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]

@@ -1,4 +1,4 @@
-//! The options and the last steps that `run` and `report` share: judge, write, and pick the exit code.
+//! The options and the last steps that `run`, `report` and `diff` share: judge, write, and pick the exit code.
 
 use std::io;
 use std::path::PathBuf;
@@ -8,20 +8,26 @@ use anstream::stream::RawStream;
 use anstream::{AutoStream, ColorChoice};
 use anyhow::Result;
 
-use crate::format::pretty::{self, Detail, Layout};
-use crate::format::{Format, words};
+use crate::format::pretty::{Detail, Layout};
+use crate::format::{Format, Subject, words};
 use crate::gate::{Baseline, Exit, Setup, Verdict, keep_options, verdict_on};
 use crate::result::Report;
 use crate::{output, text};
 
 #[derive(Clone, Debug, Default, clap::Args)]
-pub struct ReportArgs {
+pub struct Destination {
     /// The report's format [default: by the extension of --output, or else pretty]
     #[arg(long, value_enum, ignore_case = true)]
     pub format: Option<Format>,
     /// Write the report to FILE, and a summary to standard error
     #[arg(long, short, value_name = "FILE")]
     pub output: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct ReportArgs {
+    #[command(flatten)]
+    pub destination: Destination,
     /// Also show each event, each reason for a skip, and what each known bug is
     #[arg(long, short)]
     pub verbose: bool,
@@ -40,7 +46,7 @@ impl ReportArgs {
     /// Finds what is wrong with the options before any time is spent. `inputs` are files that must not be replaced.
     pub fn prepare(&self, inputs: &[PathBuf]) -> Result<Delivery> {
         let inputs: Vec<_> = inputs.iter().chain(&self.baseline).cloned().collect();
-        output::check_replaceable(self.output.as_deref(), &inputs)?;
+        output::check_replaceable(self.destination.output.as_deref(), &inputs)?;
         Ok(Delivery { baseline: self.baseline.as_deref().map(Baseline::load).transpose()?, args: self.clone() })
     }
 }
@@ -52,7 +58,7 @@ pub struct Delivery {
 }
 
 /// How text is laid out for someone who watches `stream`.
-pub(super) fn layout_on(stream: &impl RawStream, detail: Detail) -> Layout {
+fn layout_on(stream: &impl RawStream, detail: Detail) -> Layout {
     Layout { detail, colour: AutoStream::choice(stream) != ColorChoice::Never, width: text::window_width() }
 }
 
@@ -71,22 +77,30 @@ impl Delivery {
         let baseline = self.args.baseline.as_deref().zip(self.baseline.as_ref());
         reports.iter_mut().try_for_each(|report| keep_options(report, self.args.strict, baseline))?;
         let verdicts = reports.iter().map(verdict_on).collect::<Result<Vec<_>>>()?;
+        Ok(self.args.destination.write(Subject::Runs(&verdicts), self.args.verbose)?.code(self.args.bisect))
+    }
+}
+
+impl Destination {
+    /// Returns the exit status of the worst verdict, or that of an error if the document is lost.
+    pub(super) fn write(&self, subject: Subject, verbose: bool) -> Result<Exit> {
+        let verdicts = subject.verdicts();
         let mut exit = verdicts.iter().map(Verdict::exit).max().unwrap_or(Exit::NothingChecked);
-        let path = self.args.output.as_deref();
-        let format = self.args.format.or(path.and_then(Format::of_file)).unwrap_or(Format::Pretty);
+        let path = self.output.as_deref();
+        let format = self.format.or(path.and_then(Format::of_file)).unwrap_or(Format::Pretty);
         let to_stdout = output::is_stdout(path);
-        let detail = |usual| if self.args.verbose { Detail::Verbose } else { usual };
+        let detail = |usual| if verbose { Detail::Verbose } else { usual };
         let document = if to_stdout && format == Format::Pretty {
-            pretty::render(&verdicts, layout_on(&io::stdout(), detail(Detail::Summary))).into()
+            subject.text(layout_on(&io::stdout(), detail(Detail::Summary))).into()
         } else {
-            format.render(&verdicts)?
+            subject.render(format)?
         };
         let written =
             if format == Format::Pretty { output::write_raw(path, document) } else { output::write(path, document) };
         if !to_stdout || written.is_err() {
             // If the report is lost, this is all that is left of the run.
             let detail = detail(if written.is_ok() { Detail::Brief } else { Detail::Verbose });
-            output::note_styled(pretty::render(&verdicts, layout_on(&io::stderr(), detail)).trim_end());
+            output::note_styled(subject.text(layout_on(&io::stderr(), detail)).trim_end());
         } else if matches!(format, Format::Json | Format::Junit | Format::Html) {
             let red = verdicts.iter().filter(|verdict| verdict.exit() != Exit::Pass);
             red.for_each(|verdict| output::note(words::conclusion(verdict).1));
@@ -95,6 +109,6 @@ impl Delivery {
             output::note(format_args!("error: {error}"));
             exit = exit.max(Exit::Error);
         }
-        Ok(exit.code(self.args.bisect))
+        Ok(exit)
     }
 }

@@ -5,9 +5,8 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 
-use super::deliver::layout_on;
-use crate::format::diff;
-use crate::format::pretty::Detail;
+use super::deliver::Destination;
+use crate::format::Subject;
 use crate::gate::Verdict;
 use crate::output;
 use crate::result::Report;
@@ -20,6 +19,8 @@ pub struct Args {
     /// The later run's JSON report
     #[arg(value_name = "NEW.json")]
     new: PathBuf,
+    #[command(flatten)]
+    destination: Destination,
 }
 
 fn only_run(path: &Path) -> Result<Report> {
@@ -29,8 +30,8 @@ fn only_run(path: &Path) -> Result<Report> {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    output::check_replaceable(args.destination.output.as_deref(), &[args.old.clone(), args.new.clone()])?;
     let (old, new) = (only_run(&args.old)?, only_run(&args.new)?);
     let verdict = Verdict::against_run(&new, &old);
-    output::write_raw(None, diff::render(&old, &verdict, layout_on(&std::io::stdout(), Detail::Summary)))?;
-    Ok(verdict.exit().code(false))
+    Ok(args.destination.write(Subject::Diff { old: &old, new: &verdict }, false)?.code(false))
 }

@@ -2,6 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::process::ExitCode;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -30,6 +31,9 @@ pub struct Args {
     /// Run only part I of N, counted from 1
     #[arg(long, value_name = "I/N", value_parser = shard)]
     shard: Option<Shard>,
+    /// What to call this run in reports, such as "with my patch"
+    #[arg(long, value_name = "TEXT")]
+    label: Option<String>,
     #[command(flatten)]
     report: ReportArgs,
     #[command(flatten)]
@@ -45,7 +49,7 @@ fn shard(text: &str) -> Result<Shard, &'static str> {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let delivery = args.report.prepare(&args.backend.inputs())?;
-    let earlier = output::Withdrawn::from(args.report.output.as_deref())?;
+    let earlier = output::Withdrawn::from(args.report.destination.output.as_deref())?;
     let ending = run_and_deliver(args, &delivery);
     if ending.as_ref().is_err_and(|error| Exit::of_error(error) == Exit::Usage) {
         earlier.restore()?;
@@ -65,10 +69,14 @@ fn run_and_deliver(args: Args, delivery: &Delivery) -> Result<ExitCode> {
     let progress = ProgressBar::no_length().with_style(style);
     let interrupted = signals::catch()?;
     let request = Request { choice, jobs: args.jobs.map(usize::from), interrupted, progress };
+    let date = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
     let report = backend.run(&profile_name, &request);
     request.progress.finish_and_clear();
 
     let mut report = report.context(Broken)?;
+    report.date = Some(date);
+    report.relabel(args.label.as_deref().unwrap_or_default());
+    report.profile.description = profile.map(|profile| profile.description).unwrap_or_default();
     // The lab says how it was started.
     let program = std::env::var("PMUCHECK_RERUN").unwrap_or("pmucheck".to_owned());
     let words = args.backend.words();

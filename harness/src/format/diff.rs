@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use anstyle::Style;
 use pmucheck_guest::PmuMode;
+use serde::Serialize;
 
-use super::pretty::{self, Layout, Page};
+use super::pretty::{self, Layout, List, Page};
 use super::words;
 use crate::gate::{Setup, Verdict};
-use crate::result::Report;
+use crate::result::{Report, Status};
 
 /// A value with more words than this is a list, such as that of the MSR indices.
 const WORDS_OF_A_VALUE: usize = 12;
@@ -40,28 +41,64 @@ fn difference(old: &str, new: &str) -> String {
     changes.map(|(verb, words)| format!("{verb} {}", Vec::from_iter(words).join(" "))).collect::<Vec<_>>().join("; ")
 }
 
-fn host_differences(old: &Report, new: &Report) -> Vec<String> {
+#[derive(Serialize)]
+struct OldAndNew<T> {
+    old: Option<T>,
+    new: Option<T>,
+}
+
+fn differing_facts(old: &Report, new: &Report) -> BTreeMap<String, OldAndNew<String>> {
     let (old, new) = (facts_of(old), facts_of(new));
-    let names: BTreeSet<_> = old.keys().chain(new.keys()).collect();
-    let differing = names.into_iter().filter(|name| old.get(*name) != new.get(*name));
-    let line = |name: &String| {
-        let [old, new] = [&old, &new].map(|facts| facts.get(name).map_or("(absent)", String::as_str));
+    let differing = old.keys().chain(new.keys()).filter(|name| old.get(*name) != new.get(*name));
+    differing
+        .map(|name| (name.clone(), OldAndNew { old: old.get(name).cloned(), new: new.get(name).cloned() }))
+        .collect()
+}
+
+pub(super) fn host_differences(old: &Report, new: &Report) -> List {
+    let line = |(name, values): (String, OldAndNew<String>)| {
+        let [old, new] = [&values.old, &values.new].map(|value| value.as_deref().unwrap_or("(absent)"));
         format!("{name}: {}", difference(old, new))
     };
-    differing.map(line).collect()
+    ("Host facts, old -> new".to_owned(), differing_facts(old, new).into_iter().map(line).collect())
+}
+
+/// The key `diff` of the JSON report.
+#[derive(Serialize)]
+pub(super) struct Differences {
+    facts: BTreeMap<String, OldAndNew<String>>,
+    statuses: BTreeMap<String, OldAndNew<Status>>,
+    /// What makes the comparison red: variants, vanished ids, and parts of the offer.
+    regressions: Vec<String>,
+}
+
+impl Differences {
+    pub fn between(old: &Report, verdict: &Verdict) -> Self {
+        let mut statuses = BTreeMap::new();
+        for result in &old.results {
+            statuses.insert(result.id.clone(), OldAndNew { old: Some(result.status), new: None });
+        }
+        for result in &verdict.report.results {
+            statuses.entry(result.id.clone()).or_insert(OldAndNew { old: None, new: None }).new = Some(result.status);
+        }
+        statuses.retain(|_, status| status.old != status.new);
+        let red = verdict.results().filter(|(_, change)| change.is_red()).map(|(result, _)| &result.id);
+        let gone = verdict.vanished.iter().chain(&verdict.lost).map(|(name, _)| name);
+        Self { facts: differing_facts(old, verdict.report), statuses, regressions: red.chain(gone).cloned().collect() }
+    }
 }
 
 /// `verdict` is on the new run, against `old`.
-pub(crate) fn render(old: &Report, verdict: &Verdict, layout: Layout) -> String {
+pub(super) fn render(old: &Report, verdict: &Verdict, layout: Layout) -> String {
     let new = verdict.report;
     let mut page = Page::new(layout);
     page.line(Style::new().bold(), &format!("old: {}\nnew: {}", words::heading(old), words::heading(new)));
     for caveat in BTreeSet::from_iter([old, new].into_iter().filter_map(words::caveat)) {
         page.line(Style::new(), caveat);
     }
-    match &host_differences(old, new)[..] {
-        [] => page.line(Style::new(), "\nThe hosts' facts are the same."),
-        differences => page.lists([("Host facts, old -> new".to_owned(), differences.to_vec())]),
+    match host_differences(old, new) {
+        (_, facts) if facts.is_empty() => page.line(Style::new(), "\nThe hosts' facts are the same."),
+        differences => page.lists([differences]),
     }
     page.findings(verdict);
     page.lists(pretty::changes(verdict));

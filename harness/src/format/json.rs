@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use serde::Serialize;
 use serde_json::ser::Formatter;
 
+use super::diff::Differences;
 use crate::gate::Verdict;
 use crate::result::{Conclusion, Report};
 
@@ -14,6 +15,8 @@ struct Document<'a> {
     report: &'a Report,
     /// For other programs. pmucheck judges a stored report anew.
     verdict: Conclusion,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    diff: Option<Differences>,
 }
 
 /// Starts a line for each item of the outer two levels.
@@ -71,12 +74,13 @@ impl Formatter for Outline {
 }
 
 /// Several runs give one document each, one after the other, as `cat` would.
-pub(super) fn render(verdicts: &[Verdict]) -> serde_json::Result<Vec<u8>> {
+pub(super) fn render(old: Option<&Report>, verdicts: &[Verdict]) -> serde_json::Result<Vec<u8>> {
     let mut out = Vec::new();
     for verdict in verdicts {
         let (exit, reason) = verdict.conclusion();
+        let diff = old.map(|old| Differences::between(old, verdict));
         let document =
-            Document { report: verdict.report, verdict: Conclusion { exit_code: exit.number(false), reason } };
+            Document { report: verdict.report, verdict: Conclusion { exit_code: exit.number(false), reason }, diff };
         document.serialize(&mut serde_json::Serializer::with_formatter(&mut out, Outline::default()))?;
         out.push(b'\n');
     }

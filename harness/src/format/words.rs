@@ -43,7 +43,8 @@ pub(super) fn is_about_an_event(result: &CaseResult) -> bool {
 pub(super) fn heading(report: &Report) -> String {
     let kernel = report.kernel().map(|kernel| format!(", kernel {kernel}")).unwrap_or_default();
     let shard = report.selection.shard.map(|shard| format!(", shard {}/{}", shard.index, shard.count));
-    format!("{}{}{kernel}", Setup::of(report), shard.unwrap_or_default())
+    let label = report.label.as_ref().map(|label| format!("{}: ", one_line(label))).unwrap_or_default();
+    format!("{label}{}{}{kernel}", Setup::of(report), shard.unwrap_or_default())
 }
 
 /// Says so where a run is no evidence about hardware.

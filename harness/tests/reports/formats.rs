@@ -196,7 +196,7 @@ fn html_has_its_grids_and_needs_no_other_file() {
     let runs = [one_of_each(), run([pass("events.branches.native")])];
     let verdicts: Vec<_> = runs.iter().map(|report| Verdict::new(report, false, None)).collect();
     let html = String::from_utf8(Format::Html.render(&verdicts).unwrap()).unwrap();
-    assert_has(&html, &["<th>gp0</th><th>gp2</th><th>gp10</th>", "<td>5</td><td class=known>2</td>", "Hosts by case"]);
+    assert_has(&html, &["<th>gp0</th><th>gp2</th><th>gp10</th>", "<td>5</td><td class=known>2</td>", "Cases by run"]);
     assert_has(&html, &["events.branches</th><td class=fail title='1 passed, 1 failed'>fail</td><td class=pass"]);
     assert!(!["src=", "http", "url(", "<link"].iter().any(|reference| html.contains(reference)));
 }
@@ -211,6 +211,8 @@ fn text_stays_text() {
     report.results[3].reason = Some(odd.into());
     report.host.facts.insert(odd.into(), odd.into());
     report.profile.name = odd.into();
+    (report.label, report.date, report.host.cpu) = (Some(odd.into()), Some(odd.into()), odd.into());
+    report.selection.filters.push(odd.into());
     report.not_verified.push(odd.into());
     for format in [Format::Pretty, Format::Ktap, Format::Junit, Format::Html] {
         assert!(!render(format, &report).contains(['\u{1b}', '\0', '\r']), "{format:?}");

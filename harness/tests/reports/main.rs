@@ -6,6 +6,7 @@ mod commands;
 mod folder;
 mod formats;
 mod offers;
+mod page;
 mod sample;
 mod upgrades;
 mod verdicts;

@@ -42,7 +42,8 @@ fn report(log: &Log) -> Result<Report> {
     if machine.environment.is_kvm && contents.pmu.exists() {
         machine.host.pmu_mode = contents.pmu_mode;
     }
-    let (profile, plan) = (ProfileFacts { name: options.name, fields }, contents.plan(machine.environment));
+    let (profile, plan) =
+        (ProfileFacts { name: options.name, fields, ..ProfileFacts::default() }, contents.plan(machine.environment));
     let report = results.into_report(BackendKind::Image, machine.host, profile, &plan, &choice);
     Ok(Report { interrupted: !log.is_whole(), rerun: options.rerun, ..report })
 }

@@ -20,11 +20,12 @@ function filter() {
     count += kept.length;
   }
   for (const { element } of cases) element.open = words.length > 0 && count <= 500;
-  for (const section of document.querySelectorAll("section")) {
-    section.hidden = !section.querySelector("[data-filter]:not([hidden]), .case:not([hidden])");
+  for (const part of document.querySelectorAll("section, .fold")) {
+    part.hidden = words.length > 0 && !part.querySelector("[data-filter]:not([hidden]), .case:not([hidden])");
   }
+  for (const fold of document.querySelectorAll(".fold")) fold.open = words.length > 0;
   document.getElementById("matches").value = words.length ? `${count} result${count === 1 ? "" : "s"}` : "";
 }
 
-box.hidden = false;
+box.parentElement.hidden = false;
 box.addEventListener("input", filter);

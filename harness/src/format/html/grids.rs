@@ -1,22 +1,17 @@
-//! The page's tables.
+//! The page's tables of cases and facts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use pmucheck_guest::PmuMode;
-use quick_xml::escape::escape;
+use indexmap::IndexSet;
 
+use super::markup::{fold, text};
+use super::run::Run;
 use crate::format::totals::{Badge, Totals};
 use crate::format::words;
-use crate::gate::{Setup, Verdict};
 use crate::result::{CaseResult, Report, group_by};
-use crate::text::printable;
+use crate::text::counted;
 
 const EMPTY_CELL: &str = "<td></td>";
-
-/// `content` as text, in an element or an attribute.
-pub(super) fn text(content: &str) -> String {
-    escape(printable(content)).into_owned()
-}
 
 fn table(class: &str, headings: &str, rows: impl Iterator<Item = (String, String)>) -> String {
     let rows: String =
@@ -34,8 +29,8 @@ fn status_cell(totals: Totals) -> String {
 }
 
 /// A cell shows the worst that any variant found on that counter.
-pub(super) fn events_by_counter(report: &Report) -> String {
-    let events = report.results.iter().filter(|result| words::is_about_an_event(result));
+pub(super) fn events_by_counter(run: &Run) -> String {
+    let events = run.results().filter(|result| words::is_about_an_event(result));
     // Shorter names come first: `gp2`, `gp10`, `fixed0`.
     let counters: BTreeSet<_> =
         events.clone().flat_map(|result| result.counters.keys()).map(|name| (name.len(), name.as_str())).collect();
@@ -80,28 +75,20 @@ pub(super) fn host_facts(report: &Report) -> String {
     )
 }
 
-pub(super) fn hosts_by_case(verdicts: &[Verdict]) -> String {
-    let heading = |(verdict, number): (&Verdict, usize)| {
-        let (report, setup) = (verdict.report, Setup::of(verdict.report));
-        let backend = format!("{}{}", setup.backend, if setup.lab { " in the lab" } else { "" });
-        let lines = [Some(backend.as_str()), report.kernel(), setup.pmu_mode.map(PmuMode::name), Some(&setup.profile)];
-        let lines: String =
-            lines.into_iter().flatten().map(|line| format!("<br><small>{}</small>", text(line))).collect();
-        format!("<th><a href='#run{number}'>{}</a>{lines}</th>", text(&setup.cpu))
-    };
-    let headings: String = verdicts.iter().zip(1..).map(heading).collect();
-    let conclusion = |verdict: &Verdict| {
-        let ((status, word), (_, conclusion)) = (words::verdict_word(verdict.exit()), words::conclusion(verdict));
-        format!("<td class={status} title='{}'><b>{word}</b></td>", text(&conclusion))
-    };
-    let runs: Vec<BTreeMap<_, _>> = verdicts.iter().map(|verdict| verdict.report.by_case()).collect();
-    let cases = group_by(verdicts.iter().flat_map(|verdict| &verdict.report.results), CaseResult::case);
-    let rows = cases.into_iter().map(|(case, _)| {
-        let totals = |results: &Vec<&CaseResult>| Totals::of(results.iter().copied());
-        let cells =
-            runs.iter().map(|run| run.get(case).map_or(EMPTY_CELL.to_owned(), |results| status_cell(totals(results))));
-        (case.to_owned(), cells.collect())
-    });
-    let whole = ("verdict".to_owned(), verdicts.iter().map(conclusion).collect());
-    table("grid", &format!("<th>case</th>{headings}"), [whole].into_iter().chain(rows))
+/// Each case in each run. Only the rows that differ or are red stand outside the fold.
+pub(super) fn cases_by_run(runs: &[Run]) -> String {
+    let headings: String = runs.iter().map(|run| format!("<th>{}</th>", run.link())).collect();
+    let (mut open, mut folded) = (Vec::new(), Vec::new());
+    for &case in runs.iter().flat_map(|run| run.cases.keys()).collect::<IndexSet<_>>() {
+        let totals: Vec<_> = runs.iter().map(|run| Some(Totals::of(run.cases.get(case)?.iter().copied()))).collect();
+        let badges: BTreeSet<_> = totals.iter().flatten().map(Totals::worst).collect();
+        let cells = totals.into_iter().map(|totals| totals.map_or(EMPTY_CELL.to_owned(), status_cell));
+        let is_quiet = badges.len() == 1 && badges.last() < Some(&Badge::Error);
+        if is_quiet { &mut folded } else { &mut open }.push((case.to_owned(), cells.collect()));
+    }
+    let agreeing = if runs.len() > 1 { "on which the runs agree" } else { "without a failure or an error" };
+    let title = format!("{} {agreeing}", counted(folded.len(), "case"));
+    let [open, folded] =
+        [open, folded].map(|rows| table("grid", &format!("<th>case</th>{headings}"), rows.into_iter()));
+    open + &fold(&title, &folded)
 }

@@ -1,31 +1,23 @@
-//! One self-contained page. It is complete without its script, which only filters.
+//! One self-contained page: the answer, the findings, each run's details, and the grid. It is complete without its
+//! script, which only filters.
 
+mod answer;
+mod cell;
+mod cpu;
+mod features;
 mod grids;
+mod markup;
+mod rows;
+mod run;
 
-use self::grids::text;
+use self::markup::{fold, list, section, text};
+use self::run::Run;
 use super::findings::MOST_IN_FULL;
 use super::totals::{Badge, Totals};
-use super::{findings, pretty, words};
+use super::{diff, findings, pretty, words};
 use crate::gate::Verdict;
-use crate::result::{CaseResult, group_by};
+use crate::result::{CaseResult, Report, group_by};
 use crate::text::counted;
-
-/// A part of the page, or nothing if `body` is empty.
-fn section(title: &str, body: &str) -> String {
-    if body.is_empty() { String::new() } else { format!("<section><h3>{}</h3>\n{body}</section>\n", text(title)) }
-}
-
-fn banner(verdict: &Verdict) -> String {
-    let (status, conclusion) = words::conclusion(verdict);
-    let caveat = words::caveat(verdict.report).map(|caveat| format!("<p class=caveat>{}</p>", text(caveat)));
-    format!(
-        "<h2>{}</h2>\n<p class='banner {status}'><b>{}</b><br>{}</p>{}\n",
-        text(&words::heading(verdict.report)),
-        text(&conclusion),
-        text(&pretty::totals(verdict)),
-        caveat.unwrap_or_default()
-    )
-}
 
 fn cards(verdict: &Verdict) -> String {
     let red = findings::red(verdict);
@@ -34,7 +26,7 @@ fn cards(verdict: &Verdict) -> String {
         let rows: String = finding.rows(verdict).iter().map(row).collect();
         let example = finding.example();
         format!(
-            "<article data-filter><h4>{} {}</h4><dl>{rows}</dl></article>\n",
+            "<article data-filter><h4 class=id>{} {}</h4><dl>{rows}</dl></article>\n",
             badge(Badge::of(example)),
             text(&example.id)
         )
@@ -48,13 +40,9 @@ fn badge(badge: Badge) -> String {
     format!("<span class='badge {badge}'>{badge}</span>")
 }
 
-fn list((title, items): &pretty::List) -> String {
-    let items: String = items.iter().map(|item| format!("<li data-filter>{}</li>\n", text(item))).collect();
-    if items.is_empty() { items } else { section(title, &format!("<ul>{items}</ul>")) }
-}
-
 /// A case's variants are one text node in a closed element, so tens of thousands of them cost no layout.
-fn cases(verdict: &Verdict) -> String {
+fn cases(run: &Run) -> String {
+    let verdict = run.verdict;
     let case = |(case, mut results): (&str, Vec<(&CaseResult, _)>)| {
         let totals = Totals::of(results.iter().map(|(result, _)| *result));
         results.sort_by_key(|(result, _)| std::cmp::Reverse(Badge::of(result)));
@@ -71,39 +59,65 @@ fn cases(verdict: &Verdict) -> String {
             text(&results.iter().map(line).collect::<Vec<_>>().join("\n")),
         )
     };
-    group_by(verdict.results(), |(result, _)| result.case()).into_iter().map(case).collect()
+    let shown = verdict.results().filter(|(result, _)| run.cases.contains_key(result.case()));
+    group_by(shown, |(result, _)| result.case()).into_iter().map(case).collect()
 }
 
-fn run(verdict: &Verdict) -> String {
-    let report = verdict.report;
-    [
-        banner(verdict),
-        section("Findings", &cards(verdict)),
-        pretty::changes(verdict).iter().map(list).collect(),
-        section("Events by counter", &grids::events_by_counter(report)),
-        pretty::gaps(verdict).iter().map(list).collect(),
-        section(&format!("Profile {}: asked and offered", report.profile.name), &grids::asked_and_offered(report)),
-        section("Host", &grids::host_facts(report)),
-        section("Results", &cases(verdict)),
-    ]
-    .concat()
+fn findings_of(run: &Run) -> String {
+    let verdict = run.verdict;
+    let (status, conclusion) = words::conclusion(verdict);
+    let [known, _, _, not_verified] = pretty::gaps(verdict);
+    let lists: String = pretty::changes(verdict).iter().chain([&known, &not_verified]).map(list).collect();
+    let body = format!(
+        "<p class='banner {status}' id=run{}><b>{}</b><br>{}</p>\n{}{lists}",
+        run.number,
+        text(&conclusion),
+        text(&pretty::totals(verdict)),
+        cards(verdict)
+    );
+    section(3, &run.name, &body)
 }
 
-pub(super) fn render(verdicts: &[Verdict]) -> String {
-    let worst = verdicts.iter().max_by_key(|verdict| verdict.exit());
-    let title = text(&worst.map(|verdict| words::conclusion(verdict).1).unwrap_or_default());
-    let overview =
-        if verdicts.len() > 1 { section("Hosts by case", &grids::hosts_by_case(verdicts)) } else { String::new() };
-    let numbered = verdicts.iter().zip(1..);
-    let runs: String =
-        numbered.map(|(verdict, number)| format!("<div id=run{number}>{}</div>\n", run(verdict))).collect();
+fn details_of(run: &Run) -> String {
+    let report = run.report;
+    let folds = [
+        fold("Events by counter", &grids::events_by_counter(run)),
+        fold(&format!("Profile {}: asked and offered", report.profile.name), &grids::asked_and_offered(report)),
+        fold("Host", &grids::host_facts(report)),
+        fold("Every variant, and why any was skipped", &cases(run)),
+    ];
+    section(3, &run.name, &format!("<p>{}</p>\n{}", text(&words::heading(report)), folds.concat()))
+}
+
+/// `old` is the run that the one verdict compares with, for a diff.
+pub(super) fn render(old: Option<&Report>, verdicts: &[Verdict]) -> String {
+    let earlier = old.map(|old| Verdict::new(old, false, None));
+    let mut runs = Run::all(&Vec::from_iter(earlier.iter().chain(verdicts)));
+    let mut findings = String::new();
+    if let [before, after] = &mut runs[..]
+        && old.is_some()
+    {
+        findings = list(&diff::host_differences(before.report, after.report));
+        for (run, age) in [(before, "Old"), (after, "New")] {
+            run.name = run.report.label.as_ref().map_or(format!("{age} run"), |label| format!("{age}: {label}"));
+        }
+    }
+    findings.extend(runs.iter().map(findings_of));
+    let parts = [
+        section(2, "Findings", &findings),
+        section(2, "Details of each run", &runs.iter().map(details_of).collect::<String>()),
+        section(2, "Cases by run", &grids::cases_by_run(&runs)),
+    ];
     let (style, script) = (include_str!("page.css"), include_str!("filter.js"));
     format!(
         "<!doctype html>\n<html lang=en>\n<meta charset=utf-8>\n\
          <meta name=viewport content='width=device-width, initial-scale=1'>\n\
-         <title>pmucheck: {title}</title>\n<style>\n{style}</style>\n\
-         <header><h1>pmucheck</h1><input type=search id=filter aria-label=Filter \
-         placeholder='Filter by id, status or text' hidden><output id=matches></output></header>\n\
-         <main>\n{overview}{runs}</main>\n<script>\n{script}</script>\n</html>\n"
+         <title>{}: pmucheck</title>\n<style>\n{style}</style>\n<main>\n{}\
+         <search hidden><input type=search id=filter aria-label=Filter \
+         placeholder='Filter what follows by id, status or text'><output id=matches></output></search>\n\
+         {}</main>\n<script>\n{script}</script>\n</html>\n",
+        text(&answer::title(&runs)),
+        answer::render(&runs),
+        parts.concat()
     )
 }
