@@ -170,7 +170,10 @@ impl<'a> Lab<'a> {
         let program =
             if env::var_os("CARGO").is_some() { "cargo lab".into() } else { env::args_os().next().unwrap_or_default() };
         let rerun = options.rerun_prefix(&program.to_string_lossy());
-        let environment = [("PMUCHECK_LAB", "1"), ("PMUCHECK_RERUN", &rerun), ("PATH", PROGRAMS)];
+        // The machine's own clock starts at the same moment in every boot.
+        let date = humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string();
+        let environment =
+            [("PMUCHECK_LAB", "1"), ("PMUCHECK_RERUN", &rerun), ("PMUCHECK_DATE", &date), ("PATH", PROGRAMS)];
         let job = Job {
             nmi_watchdog: options.nmi_watchdog,
             pinned_counters: options.pin,

@@ -69,7 +69,9 @@ fn run_and_deliver(args: Args, delivery: &Delivery) -> Result<ExitCode> {
     let progress = ProgressBar::no_length().with_style(style);
     let interrupted = signals::catch()?;
     let request = Request { choice, jobs: args.jobs.map(usize::from), interrupted, progress };
-    let date = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+    // The lab has no real clock, and passes on its host's date.
+    let now = |_| humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+    let date = std::env::var("PMUCHECK_DATE").unwrap_or_else(now);
     let report = backend.run(&profile_name, &request);
     request.progress.finish_and_clear();
 

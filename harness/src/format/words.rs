@@ -53,6 +53,8 @@ pub(super) fn caveat(report: &Report) -> Option<&'static str> {
         Some(
             "This run used the built-in model. It shows that the cases are sound, and says nothing about this host or any hardware.",
         )
+    } else if report.host.lab && report.backend == BackendKind::Image {
+        Some("This run booted the image on the lab's emulated CPU. It is no evidence about hardware.")
     } else if report.host.lab {
         Some(
             "This run used the lab: a real kernel on an emulated CPU. It is evidence about that kernel, and none about hardware.",

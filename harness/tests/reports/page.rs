@@ -118,7 +118,7 @@ fn the_top_gives_the_date_and_says_which_runs_were_not_on_hardware() {
     lab.host.lab = true;
     assert!(!page(std::slice::from_ref(&real)).contains("Not run on hardware"));
     let page = page(&[real.clone(), lab, Report { backend: BackendKind::Model, ..real }]);
-    let wanted = ["run on 2031-04-05", "hardware (&lt;patched&gt;).</b> This run used the lab", "(Run 3).</b>"];
+    let wanted = ["run on 2031-04-05", "Not run on hardware", "&lt;patched&gt;: the lab", "Run 3: pmucheck's built-in"];
     assert_has(between(&page, "<header>", "</header>"), &wanted);
     assert!(!page.contains("<patched>"));
 }

@@ -8,7 +8,7 @@ use indexmap::IndexSet;
 use super::cell::{Answer, Cell};
 use super::markup::text;
 use super::rows::{self, Row};
-use super::run::Run;
+use super::run::{Run, StandIn};
 use crate::format::words;
 use crate::result::{BackendKind, group_by};
 use crate::text::counted;
@@ -35,14 +35,21 @@ fn dates(runs: &[Run]) -> String {
 }
 
 fn caveats(runs: &[Run]) -> String {
-    let groups = group_by(runs, |run| words::caveat(run.report));
-    let paragraph = |(caveat, members): (Option<&str>, Vec<&Run>)| {
+    let sentence = |(stand_in, members): (Option<StandIn>, Vec<&Run>)| {
+        let what = match stand_in? {
+            StandIn::Model => "pmucheck's built-in model, which says nothing about this host or any hardware",
+            StandIn::Lab => "the lab's emulated CPU, which says nothing about silicon",
+            StandIn::Tcg => "QEMU's emulated CPU, which says nothing about KVM or silicon",
+        };
         let names = Vec::from_iter(members.iter().map(|run| run.name.as_str())).join(", ");
-        let which = if members.len() == runs.len() { String::new() } else { format!(" ({names})") };
-        let caveat = if members.len() > 1 { caveat?.replacen("This run", "Each run", 1) } else { caveat?.to_owned() };
-        Some(format!("<p class=caveat><b>Not run on hardware{}.</b> {}</p>\n", text(&which), text(&caveat)))
+        Some(format!("<br>{}: {what}.", text(&names)))
     };
-    groups.into_iter().filter_map(paragraph).collect()
+    let sentences: String = group_by(runs, Run::stand_in).into_iter().filter_map(sentence).collect();
+    if sentences.is_empty() {
+        sentences
+    } else {
+        format!("<p class=caveat><b>Not run on hardware</b>{sentences}</p>\n")
+    }
 }
 
 fn column(run: &Run, names_cpu: bool) -> String {

@@ -78,7 +78,7 @@ impl Evidence<'_> {
         } else if report.gaps.iter().any(|gap| gap.kind == GapKind::NoCounting) {
             "no general counter counts".to_owned()
         } else if self.is_optional && report.build.is_none() {
-            "release 0.1.0 also passed it where it was absent".to_owned()
+            "0.1.0 cannot tell it from absent".to_owned()
         } else {
             return Cell::new(Answer::Works, extent);
         };

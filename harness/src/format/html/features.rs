@@ -60,7 +60,16 @@ pub(super) const FEATURES: &[Feature] = &[
             "pebs.absent_unless_offered",
         ],
     ),
-    feature("Isolation from the host and other vCPUs", &["isolation"]),
+    feature("Counting together and without loss", &["isolation"]),
+    feature(
+        "Isolation from host and other vCPUs",
+        &[
+            "isolation.host_work_is_not_counted",
+            "isolation.vcpus_are_separate",
+            "isolation.vms_are_separate",
+            "isolation.overflow_stays_on_its_vcpu",
+        ],
+    ),
     feature("Event and MSR filters", &["filter"]),
     feature("The VMM's access to the PMU", &["state"]),
     feature(

@@ -9,6 +9,14 @@ use super::markup::text;
 use crate::gate::Verdict;
 use crate::result::{BackendKind, CaseResult, Report, Status, group_by};
 
+/// What stood in for the hardware.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, strum::Display)]
+pub(super) enum StandIn {
+    Model,
+    Lab,
+    Tcg,
+}
+
 pub(super) struct Run<'a> {
     pub verdict: &'a Verdict<'a>,
     pub report: &'a Report,
@@ -57,11 +65,12 @@ impl<'a> Run<'a> {
         self.report.date.as_deref()?.split('T').next()
     }
 
-    /// What stood in for the hardware.
-    pub fn stand_in(&self) -> Option<&'static str> {
+    pub fn stand_in(&self) -> Option<StandIn> {
         match self.report.backend {
-            BackendKind::Model => Some("model"),
-            _ if self.report.host.lab => Some("lab"),
+            BackendKind::Model => Some(StandIn::Model),
+            _ if self.report.host.lab => Some(StandIn::Lab),
+            // A POWER CPU's name ends in QEMU's accelerator.
+            BackendKind::Qemu if self.report.host.cpu.ends_with("-tcg") => Some(StandIn::Tcg),
             _ => None,
         }
     }
