@@ -156,7 +156,31 @@ bugs! {
 
     /// Host perf raises a period of 1 to 2 (x86_perf_event_set_period), so a counter at -1 wraps without an overflow.
     PERIOD_OF_ONE = Bug("period-one-overflow-lost").on(PERF_BASED).since(Linux(6, 1))
-        .shown_by("overflow.period_of_one.native").every_time();
+        .shown_by("overflow.period_of_one.native");
+
+    /// On Nehalem and Haswell, host perf refuses a period below 32 (x86_pmu_hw_config), and reprogram_counter tries no
+    /// longer one. A counter that is so close to its wrap stands still.
+    SHORT_PERIOD_STOPS_COUNTER = Bug("short-period-stops-counter").on(INTEL_PERF_BASED).since(Linux(6, 12))
+        .witness("Intel SDM vol. 3B, \"Architectural Performance Monitoring Version 1 Facilities\": an enabled counter counts")
+        .shown_by("overflow.period_of_one.native");
+
+    /// kvm_perf_overflow drops an overflow whose NMI comes while the counter waits to be reprogrammed, and
+    /// reprogram_counter does not look for the wrap. Zen's NMI can be that late.
+    LATE_OVERFLOW_DROPPED = Bug("late-overflow-dropped").on(AMD_PERF_BASED).since(Linux(6, 12))
+        .witness("Linux's own driver waits for a late NMI before it stops a counter (amd_pmu_wait_on_overflow)")
+        .shown_by("overflow.one_interrupt_wherever_the_wrap_falls");
+
+    /// perf_put_guest_lvtpc gives LVTPC back to the host at each exit, without waiting for a PMI that is on its way.
+    /// Zen's can be that late, and then reaches the host as an unknown NMI.
+    LATE_PMI_REACHES_HOST = Bug("mediated-late-pmi-reaches-host").on(AMD_MEDIATED).since(Linux(7, 3))
+        .witness("Linux's own driver waits for a late NMI before it stops a counter (amd_pmu_wait_on_overflow)")
+        .shown_by("overflow.one_interrupt_wherever_the_wrap_falls");
+
+    /// On Nehalem and Westmere, KVM offers L1 the controls that load PERF_GLOBAL_CTRL, but cpu_has_vmcs12_field withholds
+    /// their fields. VMWRITE fails, and each transition loads zero.
+    NESTED_GLOBAL_CTRL_FIELDS_MISSING = Bug("nested-vmx-global-ctrl-fields-missing").on(INTEL).since(Linux(7, 3))
+        .witness("Intel SDM vol. 3C, \"Guest Register State\": the field exists wherever its control can be set")
+        .shown_by("nested.entry_loads_global_ctrl");
 
     /// kvm_need_rdpmc_intercept compares only the core counters, so a guest that has all of those reads the host's L3
     /// and data-fabric counters with RDPMC.

@@ -19,7 +19,7 @@ pub struct Errata {
     pub exits_add_instructions: bool,
     /// The same for retired branches.
     pub exits_add_branches: bool,
-    /// Linux's perf driver lengthens a shorter sampling period to this, which delays a perf-based overflow.
+    /// Linux's perf driver refuses a sampling period below this, for any event.
     pub minimum_period: u64,
 }
 
@@ -37,8 +37,8 @@ impl Errata {
             (Vendor::Intel, 6, 0xdd) => overcounts(false),
             // Nehalem (`nhm_limit_period` in Linux).
             (Vendor::Intel, 6, 0x1a | 0x1e | 0x2e) => period(32),
-            // Haswell's HSW11 and HSW143, and Broadwell's BDM11 and BDM55.
-            (Vendor::Intel, 6, 0x3c | 0x3f | 0x45 | 0x46 | 0x3d | 0x47 | 0x4f | 0x56) => period(128),
+            // Haswell (`hsw_limit_period`). Broadwell's limit is only for event C0/01, which no case counts.
+            (Vendor::Intel, 6, 0x3c | 0x3f | 0x45 | 0x46) => period(32),
             _ => Self::default(),
         }
     }
@@ -48,8 +48,12 @@ impl Errata {
     pub fn tagged(cpu: &Pmu, event: Event, counter: Counter) -> &'static [&'static str] {
         use Counter::{Fixed, General};
         use Event::{Branches, Instructions};
-        if (cpu.vendor, cpu.signature.family()) != (Vendor::Intel, 6) {
-            return &[];
+        match (cpu.vendor, cpu.signature.family(), cpu.signature.model()) {
+            (Vendor::Intel, 6, _) => {}
+            // Retired events may overcount. AMD's revision guides are quoted in rr's issue 2034 and PAPI's issue 160.
+            (Vendor::Amd, 0x17, ..=0x0f) => return &["990"],
+            (Vendor::Amd, 0x17, 0x30..=0x3f) => return &["1291"],
+            _ => return &[],
         }
         match (cpu.signature.model(), event, counter) {
             (0x3c | 0x3f | 0x45 | 0x46, Instructions, Fixed(_)) => &["HSD140", "HSD143"],
@@ -57,6 +61,15 @@ impl Errata {
             (0x3d | 0x47 | 0x4f | 0x56, Instructions, General(_)) => &["BDM61"],
             (0x4e | 0x5e | 0x55 | 0x8e | 0x9e | 0xa5 | 0xa6, Instructions, General(_)) => &["SKL044", "SKL091"],
             (0x4e | 0x5e | 0x55 | 0x8e | 0x9e | 0xa5 | 0xa6, Branches, General(_)) => &["SKL091"],
+            _ => &[],
+        }
+    }
+
+    /// The errata that lose PMIs. The first Zen may while two counters are enabled, and the NMI watchdog is a second
+    /// (rr's issue 2034). They too are named beside a miss and relax nothing.
+    pub fn losing_pmis(cpu: &Pmu) -> &'static [&'static str] {
+        match (cpu.vendor, cpu.signature.family(), cpu.signature.model()) {
+            (Vendor::Amd, 0x17, ..=0x0f) => &["1023"],
             _ => &[],
         }
     }

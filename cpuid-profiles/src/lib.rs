@@ -28,6 +28,7 @@ mod pmu;
 pub mod power;
 mod profile;
 pub mod registers;
+mod skid;
 mod unchecked;
 pub mod uncore;
 
@@ -45,6 +46,7 @@ pub use leaves::Leaves;
 pub use msr::Msr;
 pub use pmu::{AmdFeatures, Bank, ExtendedLeaf, Lbr, LegacyLbr, Pmu};
 pub use profile::{AnyPmu, Profile};
+pub use skid::Skid;
 pub use unchecked::Unchecked;
 pub use uncore::Unit;
 

@@ -14,6 +14,7 @@ pub mod output;
 pub mod judge;
 pub mod plan;
 pub mod recognition;
+mod smi;
 
 pub mod offer;
 pub mod run;

@@ -17,7 +17,7 @@ use crate::kernel::Kernel;
 use crate::kernel_log::KernelLog;
 use crate::plan::{Choice, NoPayload, Plan};
 use crate::result::{BackendKind, CaseResult, Gap, Host, Offer, ProfileFacts, Report, SCHEMA, Selection, Status};
-use crate::{judge, offer};
+use crate::{judge, offer, smi};
 
 /// A place to run cases, set up for one profile. No backend falls back to another.
 pub struct Backend {
@@ -275,10 +275,18 @@ pub fn schedule(plan: &Plan, runners: Option<&dyn Runners>, request: &Request) -
 
 /// Runs and judges one variant, whose payload is `payload`.
 pub fn run_one(runner: &mut dyn Runner, plan: &Plan, variant: &Variant, payload: &Payload) -> Result<CaseResult> {
-    let mut result = match runner.run(variant, payload)? {
+    let mut run = runner.run(variant, payload)?;
+    let is_repeated = run.as_ref().is_ok_and(|run| smi::may_explain(plan, payload, run));
+    if is_repeated {
+        run = runner.run(variant, payload)?;
+    }
+    let mut result = match run {
         Ok(run) => judge::judge(plan, variant, payload, &run),
         Err(reason) => judge::without_run(variant, Status::Error, reason),
     };
+    if is_repeated && result.status <= Status::Known {
+        result.reason.get_or_insert_with(|| smi::SECOND_RUN.to_owned());
+    }
     if result.status == Status::Fail
         && let Some(disturbance) = runner.disturbance()
     {

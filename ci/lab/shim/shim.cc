@@ -16,6 +16,7 @@ struct State {
   Bit64u rip;
   Bit8u cpu, ring;
   bool in_guest, svm_enabled;
+  Bit8u ticks;
 };
 
 // The CPU as a PEBS record shows it, and the pages that the record may use so far.
@@ -67,7 +68,16 @@ static bool started, launching;
 
 static State state(BX_CPU_C *cpu) {
   return {REGISTER(RIP), Bit8u(cpu->bx_cpuid), Bit8u(cpu->get_cpl()), cpu->in_vmx_guest || cpu->in_svm_guest,
-          bool(cpu->efer.get_SVME())};
+          bool(cpu->efer.get_SVME()), 1};
+}
+
+// Several CPUs share one clock, which moves once they have all had a turn. A longer gap was a halt, or not followed.
+static Bit8u ticks_since_last_instruction(BX_CPU_C *cpu) {
+  static Bit64u last[256];
+  if (BX_SMP_PROCESSORS == 1) return 1;
+  Bit64u ticks = bx_pc_system.time_ticks() - last[cpu->bx_cpuid];
+  last[cpu->bx_cpuid] += ticks;
+  return ticks > 64 ? 1 : ticks;
 }
 
 // Translating a page may fault or leave the guest. The record then stays due, and is tried again on return.
@@ -104,7 +114,9 @@ void lab_after(BX_CPU_C *cpu, bxInstruction_c *i) {
   lab_began = false;
   // Bochs also comes here when it puts a repeated string instruction aside unfinished.
   if (lab_effect == LAB_PLAIN && REGISTER(RIP) == began_at.rip) return;
-  if (Bit8u request = HOOK(retire, state(cpu), lab_effect, lab_address)) serve(cpu, request);
+  State now = state(cpu);
+  now.ticks = ticks_since_last_instruction(cpu);
+  if (Bit8u request = HOOK(retire, now, lab_effect, lab_address)) serve(cpu, request);
 }
 
 void lab_interrupt_begins(BX_CPU_C *cpu) { interrupted_at = state(cpu); }
@@ -188,10 +200,21 @@ void lab_vm_exit(BX_CPU_C *cpu) {
   lab_counting = true;
 }
 
+static bool all_cpus_sleep() {
+  for (unsigned number = 0; number < BX_SMP_PROCESSORS; number++) {
+    BX_CPU_C *cpu = BX_CPU(number);
+    bool is_woken = cpu->unmasked_events_pending() || cpu->is_pending(BX_EVENT_PENDING_LAPIC_INTR);
+    if (cpu->activity_state == BX_CPU_C::BX_ACTIVITY_STATE_ACTIVE || is_woken) return false;
+  }
+  return true;
+}
+
 void lab_halt(BX_CPU_C *cpu) {
-  if (cpu->activity_state >= BX_CPU_C::BX_ACTIVITY_STATE_MWAIT) return;
-  bool never_wakes = !cpu->get_IF() && !state(cpu).in_guest && !cpu->is_pending(BX_EVENT_NMI) ;
+  bool never_wakes = cpu->activity_state < BX_CPU_C::BX_ACTIVITY_STATE_MWAIT && !cpu->get_IF() &&
+                     !state(cpu).in_guest && !cpu->is_pending(BX_EVENT_NMI);
   if (never_wakes && cpu->bx_cpuid == 0) HOOK(stop, false, state(cpu));
+  // An idle machine goes straight to the next timer. Bochs would give each CPU turn after turn.
+  while (BX_SMP_PROCESSORS > 1 && all_cpus_sleep()) BX_TICKN(bx_pc_system.getNumCpuTicksLeftNextEvent());
 }
 
 void lab_reset(BX_CPU_C *cpu, unsigned type) {

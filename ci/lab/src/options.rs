@@ -51,6 +51,9 @@ pub struct Options {
     /// Break the CPU: this event, or all `general` or `fixed` counters, never count
     #[arg(long, value_name = "NAME", value_delimiter = ',', help_heading = "Machine")]
     pub dead: Vec<String>,
+    /// Make the CPU as untidy as real ones: late PMIs, overcounts, SMIs. This includes --count-entries
+    #[arg(long, value_name = "SEED", help_heading = "Machine")]
+    pub noise: Option<u64>,
     /// The size of memory
     #[arg(long, value_name = "MIB", default_value_t = 768, value_parser = clap::value_parser!(u64).range(256..=2048), help_heading = "Machine")]
     pub memory: u64,
@@ -108,6 +111,7 @@ impl Options {
         let mut values: Vec<_> = self.kernel.iter().map(|kernel| ("kernel", path(kernel))).collect();
         values.push(("cpu", self.cpu.clone()));
         values.extend((self.cpus > 1).then(|| ("cpus", self.cpus.to_string())));
+        values.extend(self.noise.map(|seed| ("noise", seed.to_string())));
         values.extend((self.pin > 0).then(|| ("pin", self.pin.to_string())));
         values.extend(self.append.iter().map(|options| ("append", options.clone())));
         values.extend(self.dead.iter().map(|name| ("dead", name.clone())));

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use iced_x86::Code;
 use iced_x86::code_asm::*;
 use pmucheck_profiles::registers::Lvtpc;
 
@@ -63,6 +64,45 @@ impl Guest<'_> {
     pub fn interrupts(&mut self, delivery: Delivery) -> Value {
         let count = if delivery == Delivery::Nmi { protocol::NMI_COUNT } else { protocol::VECTOR_COUNT };
         self.observe_memory(address_of(count), format_args!("the number of {delivery}"), Shown::Count)
+    }
+
+    /// How many PMIs have come in either way, for [`Self::poll_for_pmi`].
+    pub fn pmis_so_far(&mut self) -> Value {
+        self.load_pmi_count();
+        self.observe(rax, "the number of PMIs", Shown::Count)
+    }
+
+    /// Spins until a PMI has come since `earlier`, or else for `ticks` of the time-stamp counter and then for at least
+    /// `branches`. It causes no exit. What it retires varies, and the tally is not told.
+    pub fn poll_for_pmi(&mut self, earlier: &Value, ticks: u32, branches: u32) {
+        const BRANCHES_IN_A_PASS: u32 = 3;
+        self.with_emulation(false, |g| {
+            g.asm(|a| {
+                a.mov(edi, branches.div_ceil(BRANCHES_IN_A_PASS).max(1))?;
+                a.rdtsc()?;
+                a.mov(esi, eax)
+            });
+            let top = g.here();
+            g.load_pmi_count();
+            g.asm(|a| a.cmp(rax, slot(earlier.slot())));
+            g.jump_over(Code::Jne_rel32_64, |g| {
+                g.asm(|a| {
+                    a.rdtsc()?;
+                    a.sub(eax, esi)?;
+                    a.cmp(eax, ticks)?;
+                    a.jb(top)?;
+                    a.dec(edi)?;
+                    a.jne(top)
+                })
+            });
+        });
+    }
+
+    fn load_pmi_count(&mut self) {
+        self.native_asm(|a| {
+            a.mov(rax, slot(protocol::NMI_COUNT))?;
+            a.add(rax, slot(protocol::VECTOR_COUNT))
+        });
     }
 
     /// From here on, runs `handler` in ring 0 for each PMI. Its values are those of its last run.

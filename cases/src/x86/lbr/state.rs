@@ -26,10 +26,12 @@ fn expect_recording(g: &mut Guest, lbr: &mut LbrDriver, config: LbrConfig, basis
 #[case(needs = [OFFERED])]
 fn exits_leave_no_trace(pmu: &Pmu, g: &mut Guest) {
     let services = g.platform().services;
-    let exits: [(_, _, fn(&mut Guest)); 3] = [
+    let exits: [(_, _, fn(&mut Guest)); 4] = [
         ("CPUID", true, |g| drop(g.cpuid(0, 0))),
         ("an exit to user space", services.host_steps, |g| g.host().exit()),
         ("a move to another host CPU", services.other_cpu, |g| g.host().move_to_other_cpu()),
+        // A thread that ended on another job's CPU would set off `lbr-leaks-from-ended-thread` there.
+        ("the move back", services.other_cpu, |g| g.host().move_to_other_cpu()),
     ];
     let config = no_conditional_branches(pmu);
     let mut lbr = LbrDriver::start(pmu, g, config);

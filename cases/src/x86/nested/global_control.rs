@@ -1,5 +1,7 @@
 //! IA32_PERF_GLOBAL_CTRL across VM entries and exits.
 
+use std::ops::RangeInclusive;
+
 use super::*;
 
 const ENTRY: Basis = Basis::Architecture(
@@ -10,6 +12,23 @@ const EXIT: Basis = Basis::Architecture(
      \"Loading Host Control Registers, Debug Registers, MSRs\"",
 );
 const WITHOUT_PMU: Basis = Basis::Kvm("KVM: VMX: Mark all PERF_GLOBAL_(OVF)_CTRL bits reserved if there's no vPMU");
+
+/// The bug that leaves both fields at zero, on the models of Nehalem and Westmere that `setup_vmcs_config` lists.
+fn missing_fields(g: &Guest) -> Option<&'static Bug> {
+    let signature = g.platform().offer.signature;
+    let is_listed = matches!((signature.family(), signature.model()), (6, 0x1a | 0x1e | 0x2e | 0x25 | 0x2c));
+    if is_listed { Some(&bugs::NESTED_GLOBAL_CTRL_FIELDS_MISSING) } else { None }
+}
+
+/// Records what `check` sees if both fields are zero.
+fn unless_fields_missing(g: &Guest, check: Check, seen: RangeInclusive<u64>) -> Check {
+    missing_fields(g).into_iter().fold(check, |check, bug| check.bug_within(bug, seen.clone()))
+}
+
+/// With both fields at zero, no entry is refused.
+fn never_refused(g: &Guest) -> Option<(&'static Bug, L2Ending)> {
+    missing_fields(g).map(|bug| (bug, L2Ending::Completed))
+}
 
 fn loading(entry: bool, exit: bool) -> Controls {
     Controls { entry_loads_global_control: entry, exit_loads_global_control: exit, ..Controls::default() }
@@ -44,10 +63,11 @@ fn entry_loads_global_ctrl(pmu: &Pmu, g: &mut Guest) {
         let l2 = l1.attempt(g, "the entry", |g| {
             if let Some(after) = after {
                 let check = g.rdmsr(msr::GLOBAL_CTRL).expect_eq(after, ENTRY);
-                check.bug_if(after != field, &bugs::NESTED_GLOBAL_CTRL_STALE, 0);
+                unless_fields_missing(g, check, 0..=0).bug_if(after != field, &bugs::NESTED_GLOBAL_CTRL_STALE, 0);
             }
         });
-        l2.expect(if after.is_some() { L2Ending::Completed } else { L2Ending::InvalidGuestState }, ENTRY);
+        let wanted = if after.is_some() { L2Ending::Completed } else { L2Ending::InvalidGuestState };
+        l2.expect_unless(wanted, ENTRY, never_refused(g));
     });
 }
 
@@ -61,9 +81,11 @@ fn exit_loads_global_ctrl(pmu: &Pmu, g: &mut Guest) {
     each_bit(pmu, g, loading(false, true), |g, l1, field, after| {
         l1.set_global_control(g, 0, field);
         let l2 = l1.attempt(g, "the entry", |_| ());
-        l2.expect(if after.is_some() { L2Ending::Completed } else { L2Ending::InvalidHostState }, EXIT);
+        let wanted = if after.is_some() { L2Ending::Completed } else { L2Ending::InvalidHostState };
+        l2.expect_unless(wanted, EXIT, never_refused(g));
         if let Some(after) = after {
-            g.rdmsr(msr::GLOBAL_CTRL).expect_eq(after, EXIT);
+            let check = g.rdmsr(msr::GLOBAL_CTRL).expect_eq(after, EXIT);
+            unless_fields_missing(g, check, 0..=0);
         }
     });
 }
@@ -87,7 +109,7 @@ fn global_ctrl_loads_without_pmu(pmu: &Pmu, g: &mut Guest) {
     for (on_entry, on_exit, wanted) in refused.chain([(0, 0, L2Ending::Completed)]) {
         l1.set_global_control(g, on_entry, on_exit);
         let name = format!("an entry that loads {on_entry:#x}, with an exit that loads {on_exit:#x}");
-        l1.attempt(g, name, |_| ()).expect(wanted, WITHOUT_PMU);
+        l1.attempt(g, name, |_| ()).expect_unless(wanted, WITHOUT_PMU, never_refused(g));
     }
 }
 
@@ -111,12 +133,18 @@ fn global_ctrl_loads_switch_counters(pmu: &Pmu, g: &mut Guest) {
         l1.set_global_control(g, on, 0);
         let tally = both_levels(g);
         for (value, &counting) in meter.read(g).into_iter().zip(&meter.countings) {
-            Count::once(counting, value, tally).expect_exact(g, ENTRY);
+            let exact = Count::once(counting, value, tally).expect_exact(g, ENTRY);
+            if let Some(bug) = missing_fields(g) {
+                exact.or_at_most(bug, 0);
+            }
         }
         g.context("stopped by the entry and started by the exit");
         l1.set_global_control(g, 0, on);
         for count in meter.window(g, |g| _ = both_levels(g)) {
-            expect_around_transitions(g, &count, count.tally - tally + Tally { exits: 2, ..Tally::default() }, 2);
+            let in_l1 = count.tally - tally + Tally { exits: 2, ..Tally::default() };
+            let check = expect_around_transitions(g, &count, in_l1, 2);
+            // The counters then stay off from the entry on, and miss the last loop's 25 branches at least.
+            unless_fields_missing(g, check, 0..=in_l1.of(count.counting.event) + 2 - 25);
         }
     });
 }

@@ -1,8 +1,15 @@
 //! The PMI that an overflow raises.
 
 use iced_x86::code_asm::{ecx, rax};
+use pmucheck_guest::PmuMode;
+use pmucheck_profiles::Errata;
 
 use crate::x86::support::*;
+
+const STICKY_REFERENCE_CYCLES: Basis = Basis::Heuristic(
+    "Intel's event files, CPU_CLK_UNHALTED.REF_TSC: fixed counter 2 has a slower clock, so its status bit can come \
+     back after it was cleared, with a second PMI",
+);
 
 /// How many interrupts come in the way of `delivery` while `body` runs. None may come in the other way.
 fn interrupts_during(g: &mut Guest, delivery: Delivery, body: impl FnOnce(&mut Guest)) -> Value {
@@ -32,7 +39,13 @@ fn exactly_one(pmu: &Pmu, g: &mut Guest, delivery: Delivery) {
     });
     let countings = interrupting_sources(pmu, g);
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, .. }| {
-        interrupts_of_overflow(g, meter, delivery).expect_eq(1, basis::OVERFLOW);
+        let interrupts = interrupts_of_overflow(g, meter, delivery);
+        let owns_hardware = !g.platform().kvm_rules || g.platform().kvm_mode == Some(PmuMode::Mediated);
+        if counter == Counter::Fixed(2) && owns_hardware {
+            interrupts.expect_within(1..=2, STICKY_REFERENCE_CYCLES);
+        } else {
+            interrupts.expect_eq(1, basis::OVERFLOW).naming_errata(Errata::losing_pmis(&g.platform().offer));
+        }
         if let Some(status) = &status {
             let shown = Shown::Bits(Some(Global::LAYOUT));
             g.settle(status)
@@ -108,7 +121,7 @@ fn lvtpc_masking(pmu: &Pmu, g: &mut Guest) {
                 overflow_once(g, meter);
                 clear_status(pmu, g);
                 g.write_lvtpc(entry);
-                wait_for_skid(g);
+                wait_for_stray_pmi(g);
             });
             interrupts.expect_eq(0, basis::LOCAL_VECTOR_TABLE);
             g.context("after an overflow with LVTPC unmasked again");
@@ -144,7 +157,7 @@ fn interrupt_leaves_count_alone(pmu: &Pmu, g: &mut Guest) {
         meter.arm(g, NATIVE_PERIOD);
         let tally = meter.run(g, |g| workload::spin(g, NATIVE_PERIOD as u32))[0];
         let interrupts = interrupts_during(g, Delivery::Vector, let_pmi_in);
-        interrupts.expect_eq(1, basis::OVERFLOW);
+        unless_lost_late(g, interrupts.expect_eq(1, basis::OVERFLOW));
         g.rdpmc(counting.counter).expect_within(0..=allowance(g, counting.event, tally), basis::OVERFLOW);
     });
 }
@@ -170,8 +183,16 @@ fn rearming_from_handler(pmu: &Pmu, g: &mut Guest) {
         });
         g.accept_pmis(Delivery::Nmi);
         meter.arm(g, period);
-        let run =
-            |g: &mut Guest| drop(meter.run(g, |g| g.in_ring3(|g| workload::spin(g, PERIODS * PERIOD + PERIOD / 2))));
+        // Each wrap falls in the middle of a loop, and its PMI is awaited in ring 0, where nothing counts.
+        let periods = |g: &mut Guest| {
+            g.in_ring3(|g| workload::spin(g, PERIOD / 2));
+            for _ in 0..PERIODS {
+                let earlier = g.pmis_so_far();
+                g.in_ring3(|g| workload::spin(g, PERIOD));
+                await_pmi(g, &earlier);
+            }
+        };
+        let run = |g: &mut Guest| drop(meter.run(g, periods));
         interrupts_during(g, Delivery::Nmi, run).expect_eq(PERIODS.into(), basis::OVERFLOW);
     });
 }
@@ -207,17 +228,22 @@ fn one_interrupt_wherever_the_wrap_falls(pmu: &Pmu, g: &mut Guest) {
         for period in before_exit - 2..before_exit + 10 {
             g.context(format_args!("{counting}, set to -{period} with CPUID some {before_exit} instructions ahead"));
             meter.arm(g, period);
+            let earlier = g.pmis_so_far();
             let body = |g: &mut Guest| {
                 lead_in(g);
                 workload::exit(g);
-                wait_for_skid(g);
+                await_pmi(g, &earlier);
+                wait_for_stray_pmi(g);
             };
-            interrupts_during(g, Delivery::Nmi, |g| drop(meter.run(g, body))).expect_eq(1, basis::OVERFLOW);
+            let check = interrupts_during(g, Delivery::Nmi, |g| drop(meter.run(g, body))).expect_eq(1, basis::OVERFLOW);
+            // KVM sets a new period for what is left after CPUID.
+            let is_refused = period > before_exit + 2 && g.platform().errata.minimum_period > 0;
+            unless_lost_late(g, check).bug_if(is_refused, &bugs::SHORT_PERIOD_STOPS_COUNTER, 0);
         }
     });
 }
 
-/// When HLT is the instruction that wraps a counter, the PMI ends the halt.
+/// When HLT is the instruction that wraps a counter, the PMI ends the halt, as one that was pending before does.
 #[case(needs = [needs::EXACT])]
 fn overflow_ends_halt(pmu: &Pmu, g: &mut Guest) {
     const BACKSTOP_NANOSECONDS: u32 = 1_000_000;
@@ -248,12 +274,14 @@ fn overflow_ends_halt(pmu: &Pmu, g: &mut Guest) {
             g.wrmsr_value(pmu.counter_msr(counter), &preset);
             g.timer_fires_during(BACKSTOP_NANOSECONDS, |g| drop(meter.run(g, until_halt)))
         };
-        for period in [to_halt - 1, to_halt] {
+        for period in [to_halt / 2, to_halt - 1, to_halt] {
             // The best of two, in case the host keeps the vCPU waiting for as long as the backstop.
             let fired = [attempt(g, period), attempt(g, period)];
             let fired =
                 g.smallest(&fired).named(format_args!("whether only the timer ended a halt {period} instructions on"));
-            fired.shown_as(Shown::YES_OR_NO).expect_answer(false, basis::OVERFLOW).bug(&bugs::HALT_HIDES_OVERFLOW, 1);
+            let check = fired.shown_as(Shown::YES_OR_NO).expect_answer(false, basis::OVERFLOW);
+            // The first is the control: its PMI has been pending for a while. The skid of the second ends in HLT's exit.
+            check.bug_if(period == to_halt, &bugs::HALT_HIDES_OVERFLOW, 1);
         }
     });
 }

@@ -22,9 +22,10 @@ fn wrap_point(pmu: &Pmu, g: &mut Guest) {
             g.context(format_args!("{event} on {counter}, {events} events after it was set to -{period}"));
             meter.arm(g, period);
             meter.run(g, body);
-            wait_for_skid(g);
+            wait_after_stop(pmu, g);
             g.rdpmc(counter).expect_within(ends, basis::OVERFLOW);
-            take_overflow(pmu, g, counter).expect_eq(status, basis::OVERFLOW);
+            let check = take_overflow(pmu, g, counter).expect_eq(status, basis::OVERFLOW);
+            unless_lost_late(g, check);
         }
     });
 }
@@ -67,21 +68,17 @@ fn period_of_one(pmu: &Pmu, g: &mut Guest) {
     let countings = with_overflow_seen(pmu, g, Counting::everywhere(pmu, Event::Branches));
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, event, .. }| {
         meter.arm(g, 1);
-        // Where an erratum makes host perf lengthen the period, the overflow may be that late.
-        let late = g.platform().errata.minimum_period;
-        let tally = meter.run(g, |g| {
-            g.maybe_emulated(|g| g.jump_over(Code::Jmp_rel8_64, |_| ()));
-            if late > 0 {
-                workload::spin(g, late as u32);
-            }
-        })[0];
-        wait_for_skid(g);
+        let tally = meter.run(g, |g| g.maybe_emulated(|g| g.jump_over(Code::Jmp_rel8_64, |_| ())))[0];
+        wait_after_stop(pmu, g);
         let slack = allowance(g, event, tally);
-        g.rdpmc(counter).expect_within(late..=late + slack, basis::OVERFLOW);
-        let status = take_overflow(pmu, g, counter).named("the status after one branch from -1");
         // Where exits count as branches, a native event comes first in either variant.
         let wraps_natively = !g.is_emulated_variant() || slack > 0;
-        status.expect_eq(counter.global_bit(), basis::OVERFLOW).bug_if(wraps_natively, &bugs::PERIOD_OF_ONE, 0);
+        let is_refused = wraps_natively && g.platform().errata.minimum_period > 0;
+        let count = g.rdpmc(counter).expect_within(0..=slack, basis::OVERFLOW);
+        count.bug_if(is_refused, &bugs::SHORT_PERIOD_STOPS_COUNTER, pmu.maximum(counter));
+        let status = take_overflow(pmu, g, counter).named("the status after one branch from -1");
+        let bug = if is_refused { &bugs::SHORT_PERIOD_STOPS_COUNTER } else { &bugs::PERIOD_OF_ONE };
+        unless_lost_late(g, status.expect_eq(counter.global_bit(), basis::OVERFLOW)).bug_if(wraps_natively, bug, 0);
     });
 }
 
@@ -92,8 +89,9 @@ fn rewritten(pmu: &Pmu, g: &mut Guest, meter: &Meter, before: u32, value: i64, a
         workload::spin(g, before);
         g.wrmsr(pmu.counter_msr(counter), value as u64 & pmu.maximum(counter));
         workload::spin(g, after);
+        wait_for_skid_uncounted(g);
     });
-    wait_for_skid(g);
+    wait_for_stray_pmi(g);
     take_overflow(pmu, g, counter)
         .named(format_args!("the status after {before} branches, a write of {value}, and {after} more"))
 }
@@ -145,9 +143,12 @@ fn period_survives_a_pause(pmu: &Pmu, g: &mut Guest) {
         let events = meter.run(g, third)[0].of(event);
         meter.arm(g, events * 5 / 2);
         for (run, status) in [("first", 0), ("second", 0), ("third", counter.global_bit())] {
-            meter.run(g, third);
+            meter.run(g, |g| {
+                third(g);
+                wait_for_skid_uncounted(g);
+            });
             workload::spin_maybe_emulated(g, 1);
-            wait_for_skid(g);
+            wait_for_stray_pmi(g);
             take_overflow(pmu, g, counter)
                 .named(format_args!("the status after the {run} run, 2.5 runs from the wrap"))
                 .expect_eq(status, basis::OVERFLOW);
@@ -155,14 +156,22 @@ fn period_survives_a_pause(pmu: &Pmu, g: &mut Guest) {
     });
 }
 
-/// Readies `countings` for [`take_overflow`]. Without a status register they interrupt, and the PMI waits.
+/// Readies `countings` for [`wait_for_skid_uncounted`] and [`take_overflow`]. Without a status register they
+/// interrupt, and the PMI waits.
 fn with_overflow_seen(pmu: &Pmu, g: &mut Guest, countings: impl IntoIterator<Item = Counting>) -> Vec<Counting> {
+    let in_ring3 = !Skid::of(&g.platform().offer).outlasts_exits;
+    let countings = countings.into_iter().map(|counting| counting.in_rings(true, in_ring3));
     if pmu.has_global_registers() {
-        return countings.into_iter().collect();
+        return countings.collect();
     }
     g.accept_pmis(Delivery::Vector);
     g.set_interrupt_flag(false);
-    countings.into_iter().map(Counting::interrupting).collect()
+    countings.map(Counting::interrupting).collect()
+}
+
+/// For a counter that must stop right after its wrap. Without a status register, its PMI has yet to arrive.
+fn wait_after_stop(pmu: &Pmu, g: &mut Guest) {
+    if pmu.has_global_registers() { wait_for_stray_pmi(g) } else { wait_for_skid(g) }
 }
 
 /// [`take_status`] once `counter`, which ran alone, has stopped. Without a status register its PMI stands for its bit.

@@ -41,8 +41,8 @@ fn instruction_pointer(pmu: &Pmu, g: &mut Guest) {
 fn header(pmu: &Pmu, g: &mut Guest) {
     let sampler = Sampler::usual(pmu, g);
     sampler.meter.run(g, |g| workload::spin(g, enough_for(2)));
-    let has_latency = pmu.capabilities.unwrap_or_default().pebs_timing();
-    let latency = RecordHeader::new().with_retire_latency(if has_latency { u16::MAX } else { 0 }).into_bits();
+    // A CPU with timed PEBS writes a latency even if the guest is not told of it (kvm-unit-tests, commit 939d7902).
+    let latency = RecordHeader::new().with_retire_latency(u16::MAX).into_bits();
     for record in 0..2 {
         let header = sampler.field(g, record, 0, "the header").shown_as(Shown::Bits(Some(RecordHeader::LAYOUT)));
         header

@@ -77,8 +77,12 @@ fn threshold_interrupt(pmu: &Pmu, g: &mut Guest) {
     sampler.meter.start(g);
     for (branches, records, interrupts) in [(enough_for(2), 2, 0), (PERIOD, 3, 1)] {
         g.context(format_args!("after {records} records with a threshold of 3"));
+        let earlier = g.pmis_so_far();
         workload::spin(g, branches);
         sampler.expect_records(g, records);
+        if interrupts > 0 {
+            await_pmi(g, &earlier);
+        }
         g.interrupts(Delivery::Vector).since(&before).expect_eq(interrupts, BUFFER);
         status(g).expect_eq(interrupts * buffer_bit, BUFFER);
     }

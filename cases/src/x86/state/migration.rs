@@ -57,12 +57,13 @@ fn armed_counters_overflow_after_migration(pmu: &Pmu, g: &mut Guest) {
         meter.run(g, |g| {
             workload::spin(g, 100);
             migrate(g);
-            wait_for_skid(g);
+            wait_for_stray_pmi(g);
             g.interrupts(Delivery::Vector)
                 .since(&before)
                 .named("the interrupts on arrival")
                 .expect_eq(0, basis::SAVE_AND_RESTORE);
             workload::spin(g, 5_000);
+            wait_for_skid(g);
         });
         g.interrupts(Delivery::Vector)
             .since(&before)

@@ -21,7 +21,7 @@ pub use pmucheck_guest::x86::{Acceptance, Delivery, Errno, EventFilter, Exceptio
 pub use pmucheck_guest::{Basis, Bug, Check, Shown, Value};
 pub use pmucheck_macros::case;
 pub use pmucheck_profiles::registers::*;
-pub use pmucheck_profiles::{Counter, Encoding, Event, Expect, Msr, Pmu, Workload, low_bits, msr, set_bits};
+pub use pmucheck_profiles::{Counter, Encoding, Event, Expect, Msr, Pmu, Skid, Workload, low_bits, msr, set_bits};
 
 pub use self::{amd::*, control::*, count::*, counting::*, filter::*, meter::*, overflow::*, presence::*, uncore::*};
 pub use super::definition::{Definition, Need};

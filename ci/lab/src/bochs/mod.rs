@@ -23,6 +23,8 @@ pub struct State {
     pub ring: u8,
     pub in_guest: bool,
     pub svm_enabled: bool,
+    /// For [`Hardware::retire`]: how far the time-stamp counter has moved since the instruction before.
+    pub ticks: u8,
 }
 
 /// What an instruction did, as shim/instrument.h numbers it.

@@ -23,6 +23,7 @@ pub struct Board {
     /// The archive that init fetches.
     pub job: Vec<u8>,
     pub sample: bool,
+    pub has_watchdog: bool,
     /// Until init asks for its job, unless the machine came from a snapshot.
     pub booting: Option<(Snapshots, Journal)>,
     identity: Identity,
@@ -40,6 +41,7 @@ impl Board {
         Self {
             job: Vec::new(),
             sample: false,
+            has_watchdog: false,
             booting: None,
             identity,
             cpus,
@@ -64,6 +66,17 @@ impl Board {
 
     fn is_counting(&self) -> bool {
         self.cpus.iter().any(|cpu| !cpu.silicon.is_idle())
+    }
+
+    /// Whether Bochs must report each instruction, which makes it several times slower. With the NMI watchdog on, a
+    /// counter that runs alone is the watchdog's. No run lasts as long as its period, so it may stand still.
+    #[inline]
+    fn follows_instructions(&self) -> bool {
+        self.cpus.iter().any(|cpu| {
+            let is_idle =
+                if self.has_watchdog { cpu.silicon.is_idle_but_for_one_counter() } else { cpu.silicon.is_idle() };
+            !is_idle || cpu.has_pmi_under_way()
+        })
     }
 
     fn note(&mut self, access: MsrAccess) -> Access {
@@ -106,7 +119,7 @@ impl Hardware for Board {
         cpu.begin(state);
         match cpu.silicon.pebs_due() {
             true => Request::Assist,
-            false if self.is_counting() => Request::Nothing,
+            false if self.follows_instructions() => Request::Nothing,
             false => Request::Rest,
         }
     }

@@ -1,6 +1,6 @@
 //! A CPU's PMU: the model's `silicon`, fed with what Bochs reports.
 
-use pmucheck_model::silicon::{Branch, CpuState, LinearMemory, Live, Mode, Refusal, Retired, Silicon};
+use pmucheck_model::silicon::{Branch, CpuState, Imperfections, LinearMemory, Live, Mode, Refusal, Retired, Silicon};
 use pmucheck_profiles::lbr::BranchClass;
 use pmucheck_profiles::{Errata, Event, Msr, Pmu};
 
@@ -11,12 +11,14 @@ const MICROCODE_REVISION: u32 = 0x8b;
 #[derive(Clone)]
 pub struct Cpu {
     pub silicon: Silicon,
+    imperfections: Option<Imperfections>,
     interrupt: Request,
     /// The events that gain one with each entry into a guest.
     entry_events: Vec<Event>,
     /// The counters of the running instruction, and its address.
     live: Live,
     began_at: u64,
+    in_guest: bool,
     /// The instruction that made the last PEBS record due.
     eventing_ip: u64,
 }
@@ -25,17 +27,35 @@ impl Cpu {
     pub fn new(pmu: &Pmu, count_entries: bool) -> Self {
         Self {
             silicon: Silicon::new(pmu),
+            imperfections: None,
             // Only Intel's parts mask the local APIC's entry when they interrupt.
             interrupt: if pmu.is_intel() { Request::InterruptAndMask } else { Request::Interrupt },
             entry_events: Event::all().filter(|&event| count_entries && Errata::of(pmu).exits_add_to(event)).collect(),
             live: Live(0),
             began_at: 0,
+            in_guest: false,
             eventing_ip: 0,
         }
     }
 
+    /// A CPU with the imperfections that `seed` draws. Entries that count are among them.
+    pub fn noisy(pmu: &Pmu, seed: u64) -> Self {
+        Self { imperfections: Some(Imperfections::new(pmu, seed)), ..Self::new(pmu, false) }
+    }
+
+    #[inline]
+    pub fn has_pmi_under_way(&self) -> bool {
+        self.imperfections.as_ref().is_some_and(Imperfections::has_pmi_under_way)
+    }
+
     #[inline]
     pub fn begin(&mut self, state: State) {
+        if std::mem::replace(&mut self.in_guest, state.in_guest)
+            && !state.in_guest
+            && let Some(imperfections) = &mut self.imperfections
+        {
+            imperfections.leave_guest();
+        }
         let mode = match (state.svm_enabled, state.in_guest) {
             (false, _) => Mode::Plain,
             (true, false) => Mode::Host,
@@ -58,8 +78,13 @@ impl Cpu {
                 _ if address != 0 => self.silicon.access(address),
                 _ => {}
             }
-            // Bochs's time-stamp counter ticks once for each instruction.
-            self.silicon.retire(self.live, &Retired { branch, ticks: Some(1), ..Retired::default() });
+            self.silicon.retire(self.live, &Retired { branch, ticks: Some(state.ticks.into()), ..Retired::default() });
+            if let Some(imperfections) = &mut self.imperfections {
+                imperfections.serve_smis(&mut self.silicon, state.ticks.into());
+                if effect == Effect::Far {
+                    imperfections.far_branch(&mut self.silicon, self.live);
+                }
+            }
         }
         if let Some(branch) = branch {
             self.silicon.record_branch(self.live, branch, state.ring > 0);
@@ -68,14 +93,14 @@ impl Cpu {
             self.eventing_ip = self.began_at;
             return Request::Assist;
         }
-        self.request()
+        self.request(state.ticks)
     }
 
     pub fn assist(&mut self, state: State, assist: &mut Assist, memory: &mut [u8]) -> Request {
         let Assist { general, flags, time_stamp, .. } = *assist;
         let cpu = CpuState { general, flags, next_ip: state.rip, eventing_ip: self.eventing_ip, time_stamp };
         match self.silicon.write_pebs(&mut Translated { assist, memory, nowhere: [0; 8] }, &cpu) {
-            Some(()) => self.request(),
+            Some(()) => self.request(0),
             None => Request::Assist,
         }
     }
@@ -83,6 +108,9 @@ impl Cpu {
     pub fn interrupted(&mut self, from: State, to: State) {
         self.silicon.drain();
         self.begin(from);
+        if let Some(imperfections) = &self.imperfections {
+            imperfections.enter_handler(&mut self.silicon, self.live);
+        }
         let branch = Branch { kind: BranchClass::Far, from: from.rip, to: to.rip, taken: true };
         self.silicon.record_branch(self.live, branch, to.ring > 0);
     }
@@ -93,12 +121,23 @@ impl Cpu {
         for &event in &self.entry_events {
             self.silicon.count(self.live, event, 1);
         }
-        self.request()
+        if let Some(imperfections) = &mut self.imperfections {
+            imperfections.enter_guest(&mut self.silicon, self.live);
+        }
+        self.request(0)
     }
 
+    /// The interrupt, if one arrives within `ticks`.
     #[inline]
-    fn request(&mut self) -> Request {
-        if self.silicon.take_pmi() { self.interrupt } else { Request::Nothing }
+    fn request(&mut self, ticks: u8) -> Request {
+        let arrives = match &mut self.imperfections {
+            Some(imperfections) => {
+                imperfections.hold_back_pmi(&mut self.silicon);
+                imperfections.pmi_arrives(ticks.into())
+            }
+            None => self.silicon.take_pmi(),
+        };
+        if arrives { self.interrupt } else { Request::Nothing }
     }
 
     pub fn rdmsr(&self, index: u32, value: &mut u64) -> Access {

@@ -82,9 +82,14 @@ impl Machine {
         let settings = settings(identity.bochs_model(), cpus, memory_mib);
         let snapshots =
             Snapshots::of(cache, (software, &bochs, &settings, format!("{identity:?}"), include_str!("identity.rs")));
-        let mut cpu = Cpu::new(&identity.pmu, count_entries);
-        cpu.silicon.kill(dead(&pmu, &options.dead)?);
-        let cpus = vec![cpu; cpus.into()];
+        let cpu = |number| match options.noise {
+            Some(seed) => Cpu::noisy(&identity.pmu, seed.rotate_left(u8::BITS) ^ u64::from(number)),
+            None => Cpu::new(&identity.pmu, count_entries),
+        };
+        let mut cpus: Vec<_> = (0..cpus).map(cpu).collect();
+        for cpu in &mut cpus {
+            cpu.silicon.kill(dead(&pmu, &options.dead)?);
+        }
 
         let (sender, messages) = mpsc::channel();
         let (rom, memory, cpus, restored) = match snapshots.find(&cpus) {
@@ -100,7 +105,7 @@ impl Machine {
         };
         let bochs = Bochs::load(&bochs, memory)?;
         let mut board = Board::new(identity, cpus, sender.clone());
-        (board.job, board.sample) = (job, sample);
+        (board.job, board.sample, board.has_watchdog) = (job, sample, options.nmi_watchdog);
         board.booting = restored.is_none().then(|| (snapshots, Default::default()));
 
         let run = move || {

@@ -166,7 +166,7 @@ impl Machine for Model {
         let index = self.pmus_of(vm).count();
         let vpmu = Vpmu::new(self.host.clone(), vm, index, self.vms[vm.0].clone(), pmu);
         let key = (self.payload_key, self.vcpus.len(), pmu);
-        let noise = self.host.surroundings.map(|surroundings| Noise::new(surroundings, key));
+        let noise = self.host.surroundings.map(|surroundings| Noise::new(surroundings, &self.host.offer, key));
         self.vcpus.push(Vcpu::new(vpmu, noise, start));
         Ok(machine::Vcpu(self.vcpus.len() - 1))
     }

@@ -18,7 +18,9 @@ use crate::silicon::{Branch, CpuState, Retired};
 const INVALID_OPCODE: u8 = 6;
 const GENERAL_PROTECTION: u8 = 13;
 /// What a VM exit and the next entry take.
-const EXIT_TICKS: u64 = 1_000;
+const EXIT_TICKS: u32 = 1_000;
+/// RDTSC is slow, which keeps a loop that waits on it short.
+const RDTSC_TICKS: u64 = 100;
 
 pub struct Vcpu {
     pub pmu: Vpmu,
@@ -111,6 +113,7 @@ impl Vcpu {
             }
             Mnemonic::Rdtsc => {
                 self.cpu.set_pair(self.now);
+                self.now += RDTSC_TICKS;
                 (Ok(None), forced)
             }
             _ => {
@@ -136,7 +139,7 @@ impl Vcpu {
             }
             self.now += if live.0 == 0 { 1 } else { self.pmu.silicon.retire(live, &retired).into() };
             self.notice_overflow(false);
-            if self.noise.as_mut().is_some_and(|noise| noise.interrupts(&self.pmu.silicon, &mut self.now)) {
+            if self.let_pmi_arrive(1) | self.noise.as_mut().is_some_and(|noise| noise.interrupts(&mut self.now)) {
                 self.exit(user);
             }
         }
@@ -150,6 +153,9 @@ impl Vcpu {
             let Cpu { general, flags, rip: next_ip, .. } = self.cpu;
             let state = CpuState { general, flags: flags.into(), next_ip, eventing_ip: from, time_stamp: self.now };
             (self.hooks.sample)(&mut self.pmu, memory, state);
+            if !exited && let Some(noise) = &mut self.noise {
+                noise.cpu.hold_back_pmi(&mut self.pmu.silicon);
+            }
             self.notice_overflow(exited);
         }
         Ok(())
@@ -200,17 +206,30 @@ impl Vcpu {
         (self.hooks.emulated)(&mut self.pmu, emulated);
         self.notice_overflow(true);
         self.exit(emulated.user);
+        // No skid outlasts a halt or an exit to user space.
+        if matches!(emulated.mnemonic, Mnemonic::Hlt | Mnemonic::Out) {
+            self.let_pmi_arrive(u32::MAX);
+        }
+    }
+
+    /// Delivers a PMI whose skid ends within `ticks`, and returns whether there was one.
+    #[inline]
+    fn let_pmi_arrive(&mut self, ticks: u32) -> bool {
+        let arrives = self.noise.as_mut().is_some_and(|noise| noise.cpu.pmi_arrives(ticks));
+        if arrives {
+            (self.hooks.pmi)(&mut self.pmu, &mut self.apic);
+        }
+        arrives
     }
 
     /// A VM exit and the entry after it.
     fn exit(&mut self, user: bool) {
-        self.now += EXIT_TICKS;
+        self.now += u64::from(EXIT_TICKS);
         let Some(noise) = &mut self.noise else { return };
         self.pmu.silicon.drain();
         let live = self.pmu.silicon.live(user, self.pmu.mode);
-        if noise.exit(&mut self.pmu.silicon, live) {
-            (self.hooks.pmi)(&mut self.pmu, &mut self.apic);
-        }
+        noise.exit(&mut self.pmu.silicon, live);
+        self.let_pmi_arrive(EXIT_TICKS);
         self.notice_overflow(false);
     }
 
@@ -220,7 +239,7 @@ impl Vcpu {
             let counters = std::mem::take(&mut self.pmu.silicon.wrapped);
             (self.hooks.overflow)(&mut self.pmu, Overflow { counters, emulated });
             if !emulated && let Some(noise) = &mut self.noise {
-                noise.hold_back(&mut self.pmu.silicon, counters);
+                noise.cpu.hold_back_pmi(&mut self.pmu.silicon);
             }
         }
         if self.pmu.silicon.take_pmi() {

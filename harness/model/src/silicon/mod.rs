@@ -4,6 +4,7 @@
 //! [`Silicon::is_idle`]. An instruction that faults or exits never retires. After that come
 //! [`Silicon::record_branch`] for a branch, and [`Silicon::write_pebs`] if [`Silicon::pebs_due`].
 
+mod imperfections;
 mod lbr;
 mod pebs;
 mod pipeline;
@@ -15,6 +16,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 
+pub use imperfections::Imperfections;
 pub(crate) use lbr::{LbrRegister, LbrState};
 pub use pebs::{CpuState, LinearMemory};
 pub use pipeline::{Branch, Retired, Work};
@@ -79,6 +81,8 @@ pub(crate) struct PebsState {
     pub due: u64,
     /// How far an armed counter gets before an event triggers it, beyond the least that the manual allows.
     pub skid: u64,
+    /// What a CPU with timed PEBS writes into the next record's header.
+    pub retire_latency: u16,
 }
 
 impl PebsState {
@@ -179,6 +183,13 @@ impl Silicon {
     #[inline]
     pub fn is_idle(&self) -> bool {
         (self.armed.by_ring[0] | self.armed.by_ring[1]) & self.globally_enabled() == 0 && !self.is_recording()
+    }
+
+    /// Whether at most one counter can count, in whatever ring or mode, and no branch is recorded.
+    #[inline]
+    pub fn is_idle_but_for_one_counter(&self) -> bool {
+        let running = (self.armed.by_ring[0] | self.armed.by_ring[1]) & self.globally_enabled();
+        running & running.wrapping_sub(1) == 0 && !self.is_recording()
     }
 
     /// The counters that will count the instruction that is about to run. `user` is any ring but 0.

@@ -70,7 +70,9 @@ impl Silicon {
             put(machine_state::IP, if is_trap { cpu.next_ip } else { cpu.eventing_ip });
             (0..).zip(cpu.general).for_each(|(number, value)| put(machine_state::register(number), value));
         } else {
-            put(0, RecordHeader::new().with_size(pebs.record_size as u16).into());
+            let is_timed = self.pmu.capabilities.is_some_and(|capabilities| capabilities.pebs_timing());
+            let latency = if is_timed { self.pebs.retire_latency } else { 0 };
+            put(0, RecordHeader::new().with_size(pebs.record_size as u16).with_retire_latency(latency).into());
         }
         put(pebs.counters_at, if pebs.format < 3 { self.status } else { due });
         pebs.eventing_ip_at.inspect(|&offset| put(offset, cpu.eventing_ip));

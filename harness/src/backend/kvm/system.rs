@@ -10,7 +10,7 @@ use pmucheck_guest::PmuMode;
 use pmucheck_guest::x86::{Platform, Services};
 use pmucheck_profiles::cpuid::{self, ECX, Flag, LeafId};
 use pmucheck_profiles::registers::PerfCapabilities;
-use pmucheck_profiles::{Msr, Pmu, Unchecked, msr};
+use pmucheck_profiles::{Event, Msr, Pmu, Unchecked, msr};
 
 use crate::result::Host;
 
@@ -38,7 +38,10 @@ impl System {
         let mut capabilities = one_msr(msr::PERF_CAPABILITIES, 0);
         kvm.get_msrs(&mut capabilities)?;
         let capabilities = PerfCapabilities::from_bits(capabilities.as_slice()[0].data);
-        let claimed = Pmu::from_cpuid(|leaf, subleaf| read(&supported, LeafId::new(leaf, subleaf)), capabilities);
+        let mut claimed = Pmu::from_cpuid(|leaf, subleaf| read(&supported, LeafId::new(leaf, subleaf)), capabilities);
+        // Nehalem disowns its event for branch misses (erratum AAJ80). `intel_nehalem_quirk` has perf count another
+        // and clears the bit, and KVM passes that on, although a guest still gets the broken event.
+        claimed.unavailable_events.0 |= host_cpu().unavailable_events.0 & 1 << Event::BranchMisses.bit();
         // AMD's CPUID cannot say that the PMU is off.
         let offer = if claimed.exists() && switch("kvm", "enable_pmu") != Some(false) {
             claimed

@@ -1,0 +1,50 @@
+//! Tells a count that an SMI may have raised from one that is wrong.
+//!
+//! Intel's counters count an SMI's handler unless `freeze_on_smi` is set, and an ordinary user cannot find out whether
+//! there was one. SMIs are far too rare to hit the same payload twice, so a second run settles it.
+
+use pmucheck_cases::{Payload, Target};
+use pmucheck_guest::{Ending, Expectation, Run, Shown};
+
+use crate::plan::Plan;
+
+/// A smaller excess is never put down to an SMI: that is what a mistake in KVM's own counting looks like.
+const SHORTEST_HANDLER: u64 = 100;
+
+pub const SECOND_RUN: &str = "this is a second run: in the first, counts were too high by as much as an SMI adds";
+
+/// Whether `run` has misses that are no recognised bug's, and each of them is a count that is far too high.
+pub fn may_explain(plan: &Plan, payload: &Payload, run: &Run) -> bool {
+    let Target::X86(x86) = &plan.target else { return false };
+    if !x86.base.is_intel() || x86.platform.kvm_mode.is_none() || !matches!(run.ending, Ending::Finished(_)) {
+        return false;
+    }
+    let misses = payload.expectations().list.iter().filter_map(|it| Some((it, it.miss(&run.observations)?)));
+    let mut unnamed = misses.filter(|(it, seen)| it.bugs_showing_as(*seen).next().is_none()).peekable();
+    unnamed.peek().is_some() && unnamed.all(|(expectation, seen)| is_far_too_high(expectation, seen))
+}
+
+fn is_far_too_high(expectation: &Expectation, seen: u64) -> bool {
+    let is_count = expectation.counter.is_some() && expectation.shown == Shown::Count;
+    // A count that fell shows as a huge one.
+    is_count && (SHORTEST_HANDLER..1 << 31).contains(&seen.saturating_sub(*expectation.wanted.end()))
+}
+
+#[cfg(test)]
+mod tests {
+    use pmucheck_guest::{Basis, Observer};
+    use pmucheck_profiles::Counter;
+
+    use super::*;
+
+    #[test]
+    fn only_a_large_excess_on_a_counter_can_be_an_smi() {
+        let observer = Observer::new(1, true);
+        observer.observe("a count", Shown::Count).about(Counter::General(0)).expect_eq(500, Basis::Kvm(""));
+        observer.observe("interrupts", Shown::Count).expect_eq(1, Basis::Kvm(""));
+        let list = observer.finish().list;
+        let verdicts = [0, 499, 501, 5_000, (1 << 48) - 1].map(|seen| is_far_too_high(&list[0], seen));
+        assert_eq!(verdicts, [false, false, false, true, false]);
+        assert!(!is_far_too_high(&list[1], 5_000));
+    }
+}
