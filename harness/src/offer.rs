@@ -109,6 +109,7 @@ fn of_platform(platform: &Platform) -> Offer {
         ("other_cpu", Flag(services.other_cpu)),
         ("nested", Flag(services.nested)),
         ("svm_enable", Flag(services.svm_enable)),
+        ("second_msrs", Flag(services.second_msrs)),
     ])
 }
 

@@ -42,8 +42,11 @@ impl Baseline {
             let section = self.section_to_write(run);
             section.cases.retain(|case, _| !run.selection.selects(case));
             section.take_host_of(run);
+            let offered = offer::of_report(run);
+            let agrees =
+                |other| offer::losses(&other, &offered).is_empty() && offer::losses(&offered, &other).is_empty();
             ensure!(
-                offers.insert(setup.clone(), section.offered.clone()).is_none_or(|other| other == section.offered),
+                offers.insert(setup.clone(), offered.clone()).is_none_or(agrees),
                 "two runs on {setup} disagree about what the host offers; `pmucheck diff` shows how"
             );
             let mut entries = Vec::new();
@@ -116,6 +119,7 @@ impl Section {
         if self.cases.is_empty() {
             self.recorded = origin;
             self.gaps.clear();
+            self.offered.clear();
         } else if self.recorded.has_made(run) {
             // With another build, the section stays that of the build whose cases it still holds.
             self.recorded.kernel = origin.kernel;
@@ -124,7 +128,10 @@ impl Section {
                 self.recorded.filters.extend(filters);
             }
         }
-        self.offered = offer::floor(&offer::of_report(run));
+        // A run with filters may not have tried a part, such as migration, that the remaining cases rely on.
+        let offered = offer::of_report(run);
+        self.offered.retain(|part, _| !offered.contains_key(part));
+        self.offered.extend(offer::floor(&offered));
         self.gaps.extend(run.gaps.iter().map(|gap| gap.key.clone()));
     }
 

@@ -2,6 +2,9 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use pmucheck_cases::selects;
+use pmucheck_cases::x86::EventList;
+
 use super::baseline::Section;
 use super::change::{Change, Fingerprint};
 use super::origin::Origin;
@@ -134,28 +137,52 @@ impl<'a> Verdict<'a> {
             let (against, now) = (self.against.unwrap_or(Reference::Baseline), Origin::of(report));
             self.note(one_line(&format!("This run is by {now}, and {against} by {origin}.")));
             if !self.strict {
-                let is_new = |result: &CaseResult, change: &Change| {
-                    *change == Change::Failure && origin.did_not_know(result, has_case(result.case()))
-                };
-                if let Some(cases) = some_of(self.take_back(is_new).into_iter()) {
-                    self.note(format!(
-                        "These fail, but are new in pmucheck, so they show no change in the host: {cases}."
-                    ));
-                }
+                self.set_aside_new_failures(origin, has_case);
             }
         }
-        // Which variants exist and can run follows from the offer and from pmucheck, and from nothing else.
+        // Which variants exist and can run follows from the offer, from pmucheck and from `--events`.
         let has_whole_offers = origin.build.is_some() && !floor.is_empty() && !report.offered.is_empty();
         let mut retired = Vec::new();
         if has_whole_offers && self.lost.is_empty() && (self.is_of_other_build || offer::has_gained(floor, &offered)) {
             retired = self.take_back(|result, change| result.status == Status::Skip && change.is_red());
-            retired.extend(self.vanished.drain(..).map(|(id, _)| id));
+            let has_events = report.results.iter().any(|result| result.case() == EventList::TITLE);
+            let gone = self.vanished.extract_if(.., |(id, _)| has_events || !selects(EventList::TITLE, id));
+            retired.extend(gone.map(|(id, _)| id));
         } else if self.is_of_other_build && report.build.as_deref() == Some(env!("PMUCHECK_BUILD")) {
-            let exists = |id: &str| pmucheck_cases::cases().any(|case| pmucheck_cases::selects(&case.to_string(), id));
+            let exists = |id: &str| pmucheck_cases::cases().any(|case| selects(&case.to_string(), id));
             retired.extend(self.vanished.extract_if(.., |(id, _)| !exists(id)).map(|(id, _)| id));
         }
         if let Some(ids) = some_of(retired.into_iter()) {
             self.note(format!("These no longer run as they did, and not through a loss in the host: {ids}."));
+        }
+    }
+
+    /// Takes back the failures in what the pmucheck of `origin` did not have, where they cannot stand for a regression.
+    fn set_aside_new_failures(&mut self, origin: &Origin, has_case: impl Fn(&str) -> bool) {
+        let is_recorded = |change: &Change| !matches!(change, Change::Unrecorded | Change::Failure | Change::Broke);
+        // Otherwise the run would be green with nothing to show for it.
+        if !self.results().any(|(result, change)| result.was_checked() && is_recorded(change)) {
+            return;
+        }
+        // What no longer runs may live on under a new name, and fail there.
+        let skipped = self.results().filter(|(result, change)| result.status == Status::Skip && change.is_red());
+        let gone = self.vanished.iter().map(|(id, _)| id).chain(skipped.map(|(result, _)| &result.id));
+        let (gone, cases) = (Vec::from_iter(gone.cloned()), self.report.by_case());
+        let has_lost_case = gone.iter().any(|id| !cases.keys().any(|case| selects(case, id)));
+        let may_be_renamed =
+            |case: &str| if has_case(case) { gone.iter().any(|id| selects(case, id)) } else { has_lost_case };
+        let is_new = |result: &CaseResult, change: &Change| {
+            // The variants of an event file come from the user, and not from pmucheck.
+            *change == Change::Failure
+                && result.case() != EventList::TITLE
+                && origin.did_not_know(result, has_case(result.case()))
+                && !may_be_renamed(result.case())
+        };
+        if let Some(cases) = some_of(self.take_back(is_new).into_iter()) {
+            self.note(format!(
+                "These fail, but are new in pmucheck, so they show no change in the host: {cases}. \
+                 `--strict` shows their misses."
+            ));
         }
     }
 

@@ -95,6 +95,7 @@ fn shrinking_any_part_of_any_profile_is_red_and_growing_it_is_not() {
 #[case(|host: &mut Platform| host.at_once.general -= 1, "general_counters_at_once: was 8, is now 7")]
 #[case(|host: &mut Platform| host.at_once.fixed_bits_alone &= !2, "fixed_counters_alone: lost 1")]
 #[case(|host: &mut Platform| host.services.event_filter = false, "event_filter: gone")]
+#[case(|host: &mut Platform| host.services.second_msrs = false, "second_msrs: gone")]
 #[case(|host: &mut Platform| host.offer.general.count = 6, "general_counters: lost 6, 7")]
 fn a_loss_shows_in_one_shard_and_in_every_format(#[case] lose: fn(&mut Platform), #[case] words: &str) {
     let mut host = Platform { services: Services::ALL, ..Platform::bare(pmu("sapphire-rapids")) };
@@ -161,4 +162,20 @@ fn a_loss_on_the_machine_of_one_shard_is_a_loss_in_the_merged_run() {
         let merged = pmucheck::gate::merge(parts.into()).unwrap().remove(0);
         assert_eq!(gate(&baseline, &merged).lost, [("migration".to_owned(), "gone".to_owned())]);
     }
+}
+
+#[rstest]
+fn recording_some_cases_keeps_a_part_that_they_did_not_try(#[values(false, true)] is_reversed: bool) {
+    let with = |id: &str, migration: Option<bool>| {
+        let mut report = Report { results: vec![pass(id)], ..run_on(Platform::bare(pmu("haswell"))) };
+        report.selection.filters = vec![report.results[0].case().to_owned()];
+        report.offered.extend(migration.map(|has| ("migration".to_owned(), Amount::Flag(has))));
+        report
+    };
+    let mut runs = [with("a.moves.c", Some(true)), with("a.b.c", None)];
+    if is_reversed {
+        runs.reverse();
+    }
+    let now = with("a.moves.c", Some(false));
+    assert_eq!(gate(&baseline_of(&runs), &now).lost, [("migration".to_owned(), "gone".to_owned())]);
 }

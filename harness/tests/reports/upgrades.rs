@@ -1,6 +1,6 @@
 //! A change in pmucheck is no change in the host, and what a user has accepted stays accepted.
 
-use pmucheck::gate::{Baseline, Exit};
+use pmucheck::gate::{Baseline, Exit, Verdict};
 use pmucheck::load::parse;
 use pmucheck::result::*;
 use rstest::rstest;
@@ -57,6 +57,43 @@ fn what_pmucheck_has_learnt_is_no_regression(#[case] now: Report, #[case] same_b
     let verdict = gate(&baseline, &now);
     assert_eq!(verdict.exit(), Exit::Pass);
     assert!(verdict.notes[0].contains("(build 1) on Linux 6.12.0"), "{:?}", verdict.notes);
+}
+
+fn broken(id: &str) -> CaseResult {
+    fail(id, [miss("gp0", None)])
+}
+
+#[rstest]
+#[case::new_variant(vec![pass("a.b.c"), broken("a.b.d")], Exit::Pass)]
+#[case::new_case(vec![pass("a.b.c"), broken("a.new.c")], Exit::Pass)]
+#[case::new_case_beside_a_renamed_variant(vec![pass("a.b.d"), broken("a.new.c")], Exit::Pass)]
+#[case::renamed_variant_passes(vec![pass("a.b.d")], Exit::Pass)]
+#[case::renamed_variant(vec![broken("a.b.d")], Exit::Failure)]
+#[case::replaced_variant(vec![ended("a.b.c", Status::Skip, "not here"), broken("a.b.d")], Exit::Failure)]
+#[case::renamed_case(vec![broken("a.new.c")], Exit::Failure)]
+#[case::event_file(vec![pass("a.b.c"), broken("events.file.a")], Exit::Failure)]
+fn a_new_name_hides_no_regression(#[case] results: Vec<CaseResult>, #[case] exit: Exit) {
+    let before = with_offer(run([pass(ID), pass("a.b.c")]));
+    let now = by_next_build(with_offer(run([pass(ID)].into_iter().chain(results))));
+    assert_eq!(gate(&baseline_of(std::slice::from_ref(&before)), &now).exit(), exit);
+    assert_eq!(Verdict::against_run(&now, &before).exit(), exit);
+}
+
+fn with_offer(report: Report) -> Report {
+    Report { offered: Offer::from([("version".to_owned(), Amount::AtLeast(2))]), ..report }
+}
+
+#[test]
+fn a_run_of_nothing_but_new_failures_is_red() {
+    let mut now = by_next_build(run([broken("a.new.c")]));
+    now.selection.filters = vec!["a.new".into()];
+    assert_eq!(gate(&baseline_of(&[run([pass(ID)])]), &now).exit(), Exit::Failure);
+}
+
+#[test]
+fn an_upgrade_does_not_explain_a_missing_event_file() {
+    let baseline = baseline_of(&[with_offer(run([pass(ID), pass("events.file.a")]))]);
+    assert_eq!(gate(&baseline, &by_next_build(with_offer(run([pass(ID)])))).exit(), Exit::Failure);
 }
 
 /// The stored run of format 1, as this release would report it.
