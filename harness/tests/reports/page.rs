@@ -99,6 +99,14 @@ fn a_new_event_and_its_counter_work_are_dead_or_are_withheld() {
     assert_eq!(answers(&page, "something"), ["not checked"; 4]);
 }
 
+#[test]
+fn an_event_that_was_only_programmed_vouches_for_no_counter() {
+    let programmed = CaseResult { counters: [("gp0".into(), Status::Pass)].into(), ..pass("events.file.l2_miss") };
+    let page = page(&[run([programmed])]);
+    assert_eq!(answers(&page, "Programming the events of a file"), ["works"]);
+    assert_eq!(answers(&page, "General counters"), ["not checked"]);
+}
+
 #[rstest]
 #[case::built_in("intel-06-dd", "Intel Clearwater Forest")]
 #[case::amd("amd-19-11", "AMD Zen 4, Genoa")]

@@ -16,6 +16,7 @@ use crate::text::counted;
 const GENERAL_GAPS: [&str; 2] = ["general_counters", CROWDED];
 const FIXED_GAP: &str = "fixed_counters";
 const VERSION_GAP: &str = "version";
+/// Its variants program their events, and most of them expect no count.
 const EVENT_FILE: &str = "events.file";
 
 /// A name, and a cell for each run. A run has none for what its CPU's vendor or its profile does not have.
@@ -70,7 +71,7 @@ fn events(runs: &[Run]) -> Vec<Row> {
         return Vec::from_iter(row("All events", runs, |_| Some(Cell::new(Answer::NotChecked, "no case saw them"))));
     }
     let name = |case: &str| match case {
-        EVENT_FILE => "Events from a file".to_owned(),
+        EVENT_FILE => "Programming the events of a file".to_owned(),
         _ => case.split_once('.').map_or(case, |(_, event)| event).to_owned(),
     };
     cases.into_iter().filter_map(|case| row(name(case), runs, |run| event(run, case))).collect()
@@ -101,7 +102,7 @@ fn on_counters<'a>(run: &Run<'a>, is_meant: impl Fn(&str) -> bool) -> Vec<(&'a C
         // An error takes back whatever the variant saw.
         Some((result, if result.status == Status::Error { Status::Error } else { status }))
     };
-    run.results().filter_map(worst).collect()
+    run.results().filter(|result| result.case() != EVENT_FILE).filter_map(worst).collect()
 }
 
 fn general_counters(run: &Run) -> Option<Cell> {
