@@ -127,7 +127,7 @@ for run in intel intel-off watchdog amd amd-off; do
     output=${run%%-*}.log
     [[ -s $run.json ]] || complain "the lab did not finish the run $run"
 done
-# Each failure here is a bug of QEMU 10.0, which docs/image.md lists.
+# Each failure here is caused by QEMU 10.0, which docs/image.md lists.
 fails_only intel registers.misc_enable_describes_pmu.base
 says qemu-misc-enable-cleared '^ok [0-9]+ state.registers_survive_migration.base$' 'Withheld: PMU version'
 fails_only intel-off

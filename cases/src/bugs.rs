@@ -1,7 +1,7 @@
 //! The bugs that pmucheck recognises, and the kernels that have them. The case that shows one states its exact symptom.
 //!
-//! When Linux fixes a bug, add `.fixed(RELEASE, COMMIT)` to it. The bug is then a failure on every kernel that must have
-//! the fix. On the others it stays `known` until [`NEWEST`] reaches that release.
+//! When Linux fixes a bug, add `.fixed(RELEASE, COMMIT)` to it. The bug is then a failure on every kernel that must
+//! have the fix. On the others it stays `known` until [`NEWEST`] reaches that release.
 
 use pmucheck_guest::{Bug, BugKind, Linux, PmuMode, Scope};
 
@@ -9,6 +9,10 @@ use pmucheck_guest::{Bug, BugKind, Linux, PmuMode, Scope};
 pub const NEWEST: Linux = Linux(7, 3);
 /// The oldest supported kernel. An older one may fail for bugs that have no name here.
 pub const OLDEST: Linux = Linux(5, 10);
+
+/// The variants that show whether a host has [`EMULATION_NOT_COUNTED`]. On AMD, VMRUN can hide it from the first.
+pub const EMULATION_PROBES: [&str; 2] =
+    ["events.instructions.native", "registers.amd_instructions_less_branches_are_exact.native"];
 
 const INTEL: Scope = Scope::INTEL;
 const AMD: Scope = Scope::AMD;
@@ -35,6 +39,51 @@ macro_rules! bugs {
 }
 
 bugs! {
+    /// KVM counts none of the instructions and branches that it carries out for the guest, such as CPUID and WRMSR. So
+    /// counts fall short, and overflows come late or never.
+    EMULATION_NOT_COUNTED = Bug("emulated-instructions-not-counted")
+        .fixed(Linux(5, 17), "KVM: x86: Update vPMCs when retiring instructions");
+
+    /// Each KVM_SET_CPUID2 enables all counters in PERF_GLOBAL_CTRL, the fixed ones too.
+    GLOBAL_CTRL_HAS_FIXED_BITS = Bug("global-ctrl-reset-fixed-bits")
+        .fixed(Linux(6, 0), "KVM: x86/pmu: Don't overwrite the pmu->global_ctrl when refreshing");
+
+    /// Every event selector takes IN_TXCP, which only counter 2 has.
+    IN_TXCP_ON_ANY_COUNTER = Bug("in-txcp-on-any-counter")
+        .fixed(Linux(5, 18), "KVM: x86/pmu: Fix and isolate TSX-specific performance event logic");
+
+    /// IA32_MISC_ENABLE is plain storage: it offers BTS and PEBS after reset, and the guest can change its PMU bits.
+    MISC_ENABLE_UNMANAGED = Bug("misc-enable-pmu-bits-unmanaged")
+        .fixed(Linux(6, 0), "KVM: x86/pmu: Avoid exposing Intel BTS feature");
+
+    /// The filter takes Intel's TSX bits for the top of AMD's event number, so an event with one matches no entry.
+    FILTER_KEY_HAS_TSX_BITS = Bug("filter-key-includes-tsx-bits")
+        .fixed(Linux(6, 3), "KVM: x86/pmu: Correct the mask used in a pmu event filter lookup");
+
+    /// The host can change the CPUID of a guest that has run.
+    CPUID_CHANGES_AFTER_RUN = Bug("cpuid-mutable-after-run")
+        .fixed(Linux(5, 16), "KVM: x86: Forbid KVM_SET_CPUID{,2} after KVM_RUN");
+
+    /// The host can neither save nor restore a listed MSR of a counter that the vCPU lacks.
+    ABSENT_LISTED_MSRS_REFUSED = Bug("absent-listed-msrs-refused")
+        .fixed(Linux(6, 3), "KVM: x86/pmu: Provide \"error\" semantics for unsupported-but-known PMU MSRs")
+        .backports(&[(Linux(6, 1), 167)]);
+
+    /// The MSRs of AMD's six core counters answer without PerfCtrExtCore. Even an Intel guest can read them.
+    AMD_CORE_MSRS_UNGATED = Bug("amd-core-msrs-without-perfctr-core")
+        .fixed(
+            Linux(5, 13),
+            "KVM: x86/vPMU: Forbid reading from MSR_F15H_PERF MSRs when guest doesn't have X86_FEATURE_PERFCTR_CORE"
+        );
+
+    /// On AMD, a write to a running counter leaves its period as it was, so it overflows by its old value.
+    AMD_WRITE_KEEPS_PERIOD = Bug("amd-write-running-stale-period")
+        .fixed(Linux(5, 18), "KVM: x86/pmu: Update AMD PMC sample period to fix guest NMI-watchdog");
+
+    /// nested_svm_vmrun counts L1's VMRUN before it enters L2, and so in L1's ring.
+    VMRUN_COUNTED_IN_L1 = Bug("nested-svm-vmrun-counted-in-l1").on(AMD).since(Linux(6, 1))
+        .fixed(Linux(7, 2), "KVM: nSVM: Move VMRUN instruction retirement after entering guest mode");
+
     /// KVM's emulator counts each ENTER and LEAVE as a branch: opcodes C8 and C9 have IsBranch in
     /// arch/x86/kvm/emulate.c.
     ENTER_LEAVE_ARE_BRANCHES = Bug("enter-leave-counted-as-branches")
@@ -90,7 +139,8 @@ bugs! {
 
     /// A change of CPUID leaves the old PMU's state in place.
     STALE_STATE_AFTER_CPUID = Bug("stale-state-after-cpuid-change")
-        .fixed(Linux(6, 8), "KVM: x86/pmu: Reset the PMU, i.e. stop counters, before refreshing");
+        .fixed(Linux(6, 8), "KVM: x86/pmu: Reset the PMU, i.e. stop counters, before refreshing")
+        .backports(&[(Linux(6, 6), 14)]);
 
     /// A write to a running counter is stored minus the live count, and the emulated WRMSR then looks like a wrap.
     WRITE_CAUSES_OVERFLOW = Bug("write-running-false-overflow")
@@ -98,15 +148,18 @@ bugs! {
 
     /// Bits 35 to 32 of an event selector, the top of a 12-bit event number, raise #GP.
     AMD_HIGH_EVENT_BITS_FAULT = Bug("amd-evtsel-high-nibble-gp")
-        .fixed(Linux(5, 16), "KVM: x86/pmu: Fix reserved bits for AMD PerfEvtSeln register");
+        .fixed(Linux(5, 16), "KVM: x86/pmu: Fix reserved bits for AMD PerfEvtSeln register")
+        .backports(&[(Linux(5, 10), 84), (Linux(5, 15), 7)]);
 
     /// A reserved bit of an event selector raises #GP, which AMD's parts never do.
     AMD_RESERVED_BITS_FAULT = Bug("amd-evtsel-reserved-gp")
-        .fixed(Linux(5, 18), "KVM: x86/svm: Clear reserved bits written to PerfEvtSeln MSRs");
+        .fixed(Linux(5, 18), "KVM: x86/svm: Clear reserved bits written to PerfEvtSeln MSRs")
+        .backports(&[(Linux(5, 10), 111)]);
 
     /// The host's event gets only the low 8 bits of the event number.
     AMD_HIGH_EVENT_BITS_DROPPED = Bug("amd-event-high-nibble-dropped")
-        .fixed(Linux(5, 17), "KVM: x86/pmu: Don't truncate the PerfEvtSeln MSR when creating a perf event");
+        .fixed(Linux(5, 17), "KVM: x86/pmu: Don't truncate the PerfEvtSeln MSR when creating a perf event")
+        .backports(&[(Linux(5, 10), 102)]);
 
     /// Event 0xD1 goes through a table for older families, and counts stalls of the back end.
     ZEN_EVENT_REMAPPED = Bug("zen-event-remapped")
@@ -114,32 +167,42 @@ bugs! {
 
     /// A filter's entry also matches the events that differ from it in the top four bits of their number.
     FILTER_COMPARE_TRUNCATED = Bug("filter-compare-truncated")
-        .fixed(Linux(5, 18), "kvm: x86/pmu: Fix the compare function used by the pmu event filter");
+        .fixed(Linux(5, 18), "kvm: x86/pmu: Fix the compare function used by the pmu event filter")
+        .backports(&[(Linux(5, 10), 137)]);
 
     /// KVM_GET_MSR_INDEX_LIST lacks AMD's counters, so a VMM restores them as zero.
     AMD_MSRS_NOT_LISTED = Bug("amd-pmu-msrs-not-in-save-list")
-        .fixed(Linux(5, 15), "kvm: x86: Add AMD PMU MSRs to msrs_to_save_all[]");
+        .fixed(Linux(5, 15), "kvm: x86: Add AMD PMU MSRs to msrs_to_save_all[]")
+        .backports(&[(Linux(5, 10), 72)]);
 
     /// KVM_GET_SUPPORTED_CPUID has EDX bit 15 set in leaf 0xA on AMD.
     AMD_LEAF_0XA_NOT_ZERO = Bug("amd-leaf-0xa-nonzero")
-        .fixed(Linux(5, 14), "KVM: x86/pmu: Clear anythread deprecated bit when 0xa leaf is unsupported on the SVM");
+        .fixed(Linux(5, 14), "KVM: x86/pmu: Clear anythread deprecated bit when 0xa leaf is unsupported on the SVM")
+        .backports(&[(Linux(5, 10), 54)]);
 
     /// Delivering the PMI masks LVTPC as on Intel, and a driver for AMD never unmasks it.
     AMD_LVTPC_MASKED = Bug("amd-lvtpc-masked-on-pmi")
-        .fixed(Linux(6, 9), "KVM: x86/pmu: Do not mask LVTPC when handling a PMI on AMD platforms");
+        .fixed(Linux(6, 9), "KVM: x86/pmu: Do not mask LVTPC when handling a PMI on AMD platforms")
+        .backports(&[(Linux(6, 1), 88)]);
 
     /// A guest with PerfMonV2 reaches its global registers at Intel's addresses too.
     AMD_TAKES_INTEL_GLOBALS = Bug("amd-accepts-intel-global-msrs")
         .fixed(Linux(7, 3), "KVM: x86/pmu: Move Intel PMU global MSRs to intel_is_valid_msr()")
         .backports(&[(Linux(6, 12), 112)]);
 
-    /// pmu=off only hides leaf 0xA, which means nothing on AMD, so the counters still work.
+    /// The VMM only hides leaf 0xA, which means nothing on AMD, so the counters still work. QEMU 10 does so for
+    /// pmu=off, and by its source Firecracker always does.
     QEMU_PMU_OFF_IGNORED = Vmm("qemu-amd-pmu-off-ignored")
         .witness("QEMU's patch \"target/i386/kvm: set KVM_PMU_CAP_DISABLE if \"-pmu\" is configured\"");
 
-    /// At reset QEMU 10 overwrites IA32_MISC_ENABLE, so it denies the PMU and offers the branch store and PEBS.
+    /// The VMM overwrites IA32_MISC_ENABLE, so it denies the PMU and offers the branch store and PEBS. QEMU 10 does so,
+    /// and by their source Cloud Hypervisor and Firecracker do too.
     QEMU_CLEARS_MISC_ENABLE = Vmm("qemu-misc-enable-cleared")
-        .witness("QEMU's patch \"i386: Disable BTS\"");
+        .witness(
+            "KVM leaves this MSR to the VMM since \"KVM: x86: Give host userspace full control of \
+             MSR_IA32_MISC_ENABLES\". The QEMU patch \"i386: Disable BTS\" would correct two of its three bits, and \
+             leave PEBS on offer"
+        );
 
     /// QEMU 10.0 neither saves nor restores AMD's PMU registers, so a migrated guest finds them as after reset.
     QEMU_LOSES_AMD_REGISTERS = Vmm("qemu-amd-pmu-not-migrated")
@@ -151,17 +214,25 @@ bugs! {
 
     /// amd_is_valid_msr claims whole ranges of MSRs, so one whose counter the vCPU lacks fails outright: the host
     /// cannot save it although it is listed, and a legacy one faults instead of reading zero.
-    AMD_ABSENT_COUNTER_FAILS = Bug("amd-unexposed-counter-hard-fails").on(AMD).since(Linux(7, 3))
-        .shown_by("disabled.amd_listed_msrs_can_be_restored_without_pmu").every_time();
+    AMD_ABSENT_COUNTER_FAILS = Bug("amd-unexposed-counter-hard-fails").on(AMD).since(Linux(6, 12))
+        .shown_by("disabled.amd_listed_msrs_can_be_restored_without_pmu").every_time()
+        .witness(
+            "KVM's own rule since \"KVM: x86/pmu: Provide \"error\" semantics for unsupported-but-known PMU MSRs\": \
+             the host may read a listed MSR, and write zero to it"
+        );
 
     /// Host perf raises a period of 1 to 2 (x86_perf_event_set_period), so a counter at -1 wraps without an overflow.
-    PERIOD_OF_ONE = Bug("period-one-overflow-lost").on(PERF_BASED).since(Linux(6, 1))
-        .shown_by("overflow.period_of_one.native");
+    PERIOD_OF_ONE = Bug("period-one-overflow-lost").on(PERF_BASED).since(Linux(5, 10))
+        .shown_by("overflow.period_of_one.native")
+        .witness("check_emulated_instr in kvm-unit-tests wants the status bit from the event that wraps a counter");
 
     /// On Nehalem and Haswell, host perf refuses a period below 32 (x86_pmu_hw_config), and reprogram_counter tries no
     /// longer one. A counter that is so close to its wrap stands still.
     SHORT_PERIOD_STOPS_COUNTER = Bug("short-period-stops-counter").on(INTEL_PERF_BASED).since(Linux(6, 12))
-        .witness("Intel SDM vol. 3B, \"Architectural Performance Monitoring Version 1 Facilities\": an enabled counter counts")
+        .witness(
+            "Intel SDM vol. 3B, \"Architectural Performance Monitoring Version 1 Facilities\": an enabled counter \
+             counts"
+        )
         .shown_by("overflow.period_of_one.native");
 
     /// kvm_perf_overflow drops an overflow whose NMI comes while the counter waits to be reprogrammed, and
@@ -185,95 +256,168 @@ bugs! {
     /// kvm_need_rdpmc_intercept compares only the core counters, so a guest that has all of those reads the host's L3
     /// and data-fabric counters with RDPMC.
     RDPMC_REACHES_HOST_UNCORE = Bug("amd-mediated-rdpmc-reads-host-uncore").on(AMD_MEDIATED).since(Linux(7, 3))
-        .shown_by("rdpmc.amd_indexes_after_the_core");
+        .shown_by("rdpmc.amd_indexes_after_the_core")
+        .witness("amd_check_rdpmc_early in KVM raises #GP for the same index whenever RDPMC is intercepted");
 
     /// amd_pmu_refresh reserves bit 43 of every event selector, also on counter 2 of family 1Ah.
     AMD_PRECISE_RETIRE_DROPPED = Unsupported("amd-precise-retire-dropped").on(AMD).since(Linux(7, 3))
-        .shown_by("registers.amd_precise_retire").every_time();
+        .shown_by("registers.amd_precise_retire").every_time()
+        .witness(
+            "AMD APM vol. 2, \"Core Performance Event-Select Registers\": PREC_RET is reserved unless CPUID sets \
+             PreciseRetirePmc2Manual, which KVM never does"
+        );
 
     /// pmc_write_counter stores a value minus the live count and takes the next period from that, so a running counter
     /// overflows at the wrong point.
     OVERFLOW_POINT_AFTER_WRITE = Bug("write-running-wrong-period").on(PERF_BASED).since(Linux(6, 1))
-        .shown_by("overflow.rewrite_puts_overflow_off").every_time();
+        .shown_by("overflow.rewrite_puts_overflow_off").every_time()
+        .witness(
+            "check_running_counter_wrmsr in kvm-unit-tests wants a running counter to overflow by the value that was \
+             written to it. It tries only instructions"
+        );
 
     /// The counters' MSRs are passed through even when CPUID gives a narrower width, so they have the hardware's.
     NARROW_WIDTH_IGNORED = Bug("mediated-narrow-width-ignored").on(INTEL_MEDIATED).since(Linux(7, 3))
-        .shown_by("registers.crafted_width_is_honoured").every_time();
+        .shown_by("registers.crafted_width_is_honoured").every_time()
+        .witness(
+            "kvm_need_rdpmc_intercept in KVM intercepts RDPMC for just this reason, and the SDM takes the width from \
+             CPUID leaf 0AH"
+        );
 
-    /// intel_pmu_refresh allows the DS buffer's status bit whether or not the guest has a debug store.
-    DS_STATUS_BIT_WITHOUT_DS = Disputed("ovf-ctrl-bit62-without-ds").on(INTEL).since(Linux(6, 1))
-        .shown_by("registers.status_clear_bits");
+    /// intel_pmu_refresh allows the DS buffer's status bit whether or not the guest has a debug store. No case
+    /// asserts this bit.
+    DS_STATUS_BIT_WITHOUT_DS = Disputed("ovf-ctrl-bit62-without-ds").on(INTEL).since(Linux(5, 10))
+        .witness(
+            "The patch \"KVM: x86/pmu: Gate BUFFER_OVF reserved bit on guest DS\" said that hardware reserves the \
+             bit, and was dropped from its series after review"
+        );
 
     /// intel_pmu_set_msr drops the bits above a fixed counter's width instead of raising #GP.
-    FIXED_WRITE_TOO_WIDE = Bug("fixed-ctr-overwide-write-no-gp").on(INTEL_PERF_BASED).since(Linux(6, 1))
-        .shown_by("registers.fixed_write_too_wide").every_time();
+    FIXED_WRITE_TOO_WIDE = Bug("fixed-ctr-overwide-write-no-gp").on(INTEL_PERF_BASED).since(Linux(5, 10))
+        .shown_by("registers.fixed_write_too_wide").every_time()
+        .witness(
+            "Intel SDM vol. 3B, \"Architectural Performance Monitoring Version 2\": the bits beyond a fixed \
+             counter's width are reserved"
+        );
 
     /// intel_pmu_refresh masks CPUID.7:EBX with feature numbers, so a guest without TSX can set the TSX filters.
     TSX_GATE = Bug("tsx-gate-wrong-cpuid-bits").on(INTEL).since(Linux(7, 3))
-        .shown_by("registers.event_select_bits.tsx0").every_time();
+        .shown_by("registers.event_select_bits.tsx0").every_time()
+        .witness("The condition in intel_pmu_refresh names HLE and RTM, so KVM means to allow the bits only with TSX");
 
     /// kvm_pmu_rdpmc answers VMware's indexes 0x10000 to 0x10002 with host clocks even with enable_vmware_backdoor off.
-    VMWARE_PSEUDO_COUNTERS = Bug("rdpmc-vmware-pseudo-counters").since(Linux(6, 1))
-        .shown_by("rdpmc.unknown_type_faults.native").every_time_on(INTEL_PERF_BASED);
+    VMWARE_PSEUDO_COUNTERS = Bug("rdpmc-vmware-pseudo-counters").since(Linux(5, 10))
+        .shown_by("rdpmc.unknown_type_faults.native").every_time_on(INTEL_PERF_BASED)
+        .witness(
+            "check_rdpmc in KVM's emulator and the test vmware_backdoors in kvm-unit-tests both tie these indexes to \
+             enable_vmware_backdoor"
+        );
 
     /// An overflow by HLT itself is only noticed at the next VM entry, so its PMI does not end the halt.
     HALT_HIDES_OVERFLOW = Bug("overflow-on-hlt-no-wake").on(PERF_BASED).since(Linux(6, 1))
-        .shown_by("overflow.overflow_ends_halt").every_time_on(INTEL);
+        .shown_by("overflow.overflow_ends_halt").every_time_on(INTEL)
+        .witness(
+            "Intel SDM vol. 2A, HLT: an enabled interrupt ends the halt. KVM itself counts HLT, and raises the PMI \
+             afterwards"
+        );
 
     /// x86_emulate_instruction counts an unfinished REP string instruction each time that it returns to the guest.
     REP_COUNTED_PER_CHUNK = Bug("rep-string-counted-per-chunk").since(Linux(6, 1))
-        .shown_by("registers.string_instruction_counts_once.emulated").every_time();
+        .shown_by("registers.string_instruction_counts_once.emulated").every_time()
+        .witness(
+            "Intel SDM vol. 3B, \"Pre-defined Architectural Performance Events\": an instruction with a REP prefix \
+             counts once"
+        );
 
     /// intel_pmu_cleanup releases the guest's LBR event when its thread is scheduled in with DEBUGCTL.LBR clear, and
     /// the next access wipes the LBR entries that the guest had stopped or frozen.
-    LBR_LOST_WHILE_STOPPED = Bug("lbr-lost-while-stopped").on(INTEL_PERF_BASED).since(Linux(6, 12))
-        .shown_by("lbr.stopped_records_outlast_a_halt");
+    LBR_LOST_WHILE_STOPPED = Bug("lbr-lost-while-stopped").on(INTEL_PERF_BASED).since(Linux(6, 1))
+        .shown_by("lbr.stopped_records_outlast_a_halt")
+        .witness(
+            "Intel SDM vol. 3B, \"Freezing LBR and Performance Counters on PMI\": the LBR is frozen so that the \
+             handler can read it"
+        );
 
     /// KVM leaves the guest's LBR entries to host perf, whose intel_pmu_lbr_save takes them for a call stack and stops
     /// at the first with no source. The rest are zeroed when the vCPU's thread is scheduled in.
-    LBR_LOST_BEHIND_GAP = Bug("lbr-lost-behind-empty-record").on(INTEL_PERF_BASED).since(Linux(6, 12))
-        .shown_by("lbr.records_outlast_a_gap");
+    LBR_LOST_BEHIND_GAP = Bug("lbr-lost-behind-empty-record").on(INTEL_PERF_BASED).since(Linux(6, 1))
+        .shown_by("lbr.records_outlast_a_gap")
+        .witness(
+            "Intel SDM vol. 3B, \"LBR Stack\": the entries are MSRs, which change when a branch is recorded or \
+             software writes them"
+        );
 
     /// __intel_pmu_lbr_restore does not update last_task_ctx, and a thread that exits is never saved. The vCPU that ran
     /// before it is then taken to be still loaded, and reads the other guest's LBR entries.
-    LBR_OF_ENDED_THREAD = Bug("lbr-leaks-from-ended-thread").on(INTEL_PERF_BASED).since(Linux(6, 12))
-        .shown_by("lbr.ending_vcpu_leaves_no_records");
+    LBR_OF_ENDED_THREAD = Bug("lbr-leaks-from-ended-thread").on(INTEL_PERF_BASED).since(Linux(6, 1))
+        .shown_by("lbr.ending_vcpu_leaves_no_records")
+        .witness(
+            "A comment in intel_pmu_handle_lbr_msrs_access says that KVM must not leak the host's LBR values to a \
+             guest"
+        );
 
     /// x86_emulate_instruction counts an emulated branch, but nothing adds it to the LBR.
-    EMULATED_BRANCH_NOT_RECORDED = Bug("lbr-misses-emulated-branches").on(INTEL_PERF_BASED).since(Linux(6, 12))
-        .shown_by("lbr.emulated_branches").every_time();
+    EMULATED_BRANCH_NOT_RECORDED = Bug("lbr-misses-emulated-branches").on(INTEL_PERF_BASED).since(Linux(6, 1))
+        .shown_by("lbr.emulated_branches").every_time()
+        .witness(
+            "Intel SDM vol. 3B, \"LBR Stack\": each taken branch is recorded. KVM counts emulated branches since \
+             \"KVM: x86: Update vPMCs when retiring branch instructions\""
+        );
 
     /// vmx_check_intercept knows neither RDPMC, RDMSR nor WRMSR, so emulating one for L2 ends in #UD.
-    NESTED_EMULATION_REFUSED = Deliberate("nested-vmx-emulation-raises-ud").on(INTEL).since(Linux(6, 1))
-        .shown_by("nested.rdpmc_exiting.emulated").every_time();
+    NESTED_EMULATION_REFUSED = Deliberate("nested-vmx-emulation-raises-ud").on(INTEL).since(Linux(5, 10))
+        .shown_by("nested.rdpmc_exiting.emulated").every_time()
+        .witness(
+            "The commit \"KVM: nVMX: Don't emulate instructions in guest mode\" (CVE-2020-2732) refuses what it \
+             cannot check"
+        );
 
     /// nested_svm_intercept hands on an RDPMC exit without checking the index, which the CPU checks only against its
     /// own counters.
     NESTED_RDPMC_EXIT_BEFORE_FAULT = Bug("nested-svm-rdpmc-exit-before-gp").on(AMD).since(Linux(7, 3))
-        .shown_by("nested.rdpmc_bad_index");
+        .shown_by("nested.rdpmc_bad_index")
+        .witness(
+            "A comment in kvm_pmu_check_rdpmc_early says that on AMD every exception of RDPMC comes before the \
+             intercept"
+        );
 
     /// intel_pmu_write_global_ctrl writes only the current VMCS and no nested transition copies the field, so each
     /// level runs with the PERF_GLOBAL_CTRL that it last had itself. L2 starts with zero.
     NESTED_GLOBAL_CTRL_STALE = Bug("nested-vmx-global-ctrl-stale").on(INTEL_MEDIATED).since(Linux(7, 3))
-        .shown_by("nested.global_ctrl_carries_over").every_time();
+        .shown_by("nested.global_ctrl_carries_over").every_time()
+        .witness(
+            "Intel SDM vol. 3C, \"Loading Guest Control Registers, Debug Registers, and MSRs\": an entry loads the \
+             MSR only if its control is set"
+        );
 
     /// vmx_get_supported_debugctl leaves out FREEZE_PERFMON_ON_PMI, which comes with version 2 and PDCM.
-    FREEZE_ON_PMI_REFUSED = Deliberate("freeze-on-pmi-refused").on(INTEL).since(Linux(6, 1))
-        .shown_by("overflow.interrupt_freezes_counters").every_time();
+    FREEZE_ON_PMI_REFUSED = Deliberate("freeze-on-pmi-refused").on(INTEL).since(Linux(5, 10))
+        .shown_by("overflow.interrupt_freezes_counters").every_time()
+        .witness(
+            "The cover letter of the series \"Add mediated vPMU PerfMon v5 support\" leaves it out, because freezing \
+             makes one counter depend on another"
+        );
 
     /// intel_guest_get_msrs stops a PEBS counter that host perf has put on a hardware counter with another index.
     PEBS_NEEDS_SAME_COUNTER = Deliberate("pebs-off-when-cross-mapped").on(INTEL_PERF_BASED).since(Linux(6, 12))
-        .shown_by("pebs.each_counter_alone");
+        .shown_by("pebs.each_counter_alone")
+        .witness("A comment in intel_guest_get_msrs says that the record would give the status of the wrong counter");
 
     /// __kvm_perf_overflow writes no PEBS record for an overflow by an emulated instruction.
     NO_PEBS_FOR_EMULATION = Deliberate("pebs-misses-emulated-events").on(INTEL_PERF_BASED).since(Linux(6, 12))
-        .shown_by("pebs.emulated_events").every_time();
+        .shown_by("pebs.emulated_events").every_time()
+        .witness("A comment in __kvm_perf_overflow says that KVM chooses to write no such record");
 
     /// pmc_is_event_match ignores the counter mask, invert and edge for the instructions that KVM emulates.
     EMULATION_IGNORES_COUNTER_MASK = Deliberate("emulated-events-ignore-cmask").since(Linux(6, 1))
-        .shown_by("registers.counter_mask_sets_threshold.emulated").every_time();
+        .shown_by("registers.counter_mask_sets_threshold.emulated").every_time()
+        .witness("A comment in pmc_is_event_match says that KVM ignores these fields");
 
     /// amd_pmu_refresh keeps GuestOnly and HostOnly only for the mediated PMU, so the counter counts everywhere.
-    HOST_GUEST_ONLY_DROPPED = Deliberate("amd-host-guest-only-dropped").on(AMD_PERF_BASED).since(Linux(6, 1))
-        .shown_by("registers.amd_mode_bits_read_back").every_time();
+    HOST_GUEST_ONLY_DROPPED = Deliberate("amd-host-guest-only-dropped").on(AMD_PERF_BASED).since(Linux(5, 10))
+        .shown_by("registers.amd_mode_bits_read_back").every_time()
+        .witness(
+            "The commit \"KVM: x86/pmu: Allow Host-Only/Guest-Only bits with nSVM and mediated PMU\" leaves the \
+             perf-based PMU out"
+        );
 }

@@ -141,6 +141,8 @@ pub struct Expectation {
     /// The CPU's errata that bear on what is counted. They are named beside a miss, and excuse nothing.
     pub errata: &'static [&'static str],
     pub symptoms: Vec<Symptom>,
+    /// Whether the counters in use have had to count something that a hypervisor may emulate.
+    pub rests_on_emulation: bool,
     pub source: Source,
 }
 
@@ -184,6 +186,18 @@ impl Expectation {
 
     fn has_no_upper_bound(&self) -> bool {
         *self.wanted.end() == largest_count(self.reading.mask)
+    }
+
+    /// The symptoms that would make this expectation miss. An erratum's allowance can take one in.
+    pub fn missing_symptoms(&self) -> impl Iterator<Item = &Symptom> {
+        let is_miss = |it: &&Symptom| it.seen.end() < self.wanted.start() || it.seen.start() > self.wanted.end();
+        self.symptoms.iter().filter(is_miss)
+    }
+
+    /// Whether `seen` is less than was wanted. A counter that has yet to wrap is less than one that has.
+    pub fn falls_short(&self, seen: u64) -> bool {
+        let is_near_all_ones = seen >= 1 << 31 && (seen | 0xffff).wrapping_add(1).count_ones() <= 1;
+        seen < *self.wanted.start() || is_near_all_ones && *self.wanted.start() == 0
     }
 
     pub fn wanted_in_words(&self) -> String {

@@ -20,6 +20,8 @@ pub struct Expectations {
     pub not_verified: Vec<String>,
     /// The feature that the case is about, if it can only check that this PMU lacks it.
     pub absent: Option<String>,
+    /// How many of the payload's instructions a hypervisor may emulate.
+    pub exits: u64,
 }
 
 #[derive(Default)]
@@ -27,6 +29,7 @@ struct Draft {
     expectations: Expectations,
     context: String,
     kvm_rules: bool,
+    rests_on_emulation: bool,
 }
 
 /// A shared handle on a [`Expectations`] that is being written.
@@ -52,6 +55,11 @@ impl Observer {
     /// Says what is going on, for the messages of all expectations up to the next call.
     pub fn set_context(&self, context: impl Display) {
         self.0.borrow_mut().context = context.to_string();
+    }
+
+    /// Sets [`Expectation::rests_on_emulation`] for all expectations up to the next call.
+    pub fn set_rests_on_emulation(&self, rests_on_emulation: bool) {
+        self.0.borrow_mut().rests_on_emulation = rests_on_emulation;
     }
 
     pub fn not_verified(&self, what_and_how: impl Display) {
@@ -154,6 +162,7 @@ impl Value {
             context => format!("{context}: {}", self.name),
         };
         let Self { reading, shown, counter, .. } = *self;
+        let rests_on_emulation = draft.rests_on_emulation;
         let expectations = &mut draft.expectations.list;
         let source = Source::of_caller();
         expectations.push(Expectation {
@@ -166,6 +175,7 @@ impl Value {
             shown,
             counter,
             symptoms: Vec::new(),
+            rests_on_emulation,
             source,
         });
         Check { observer: self.observer.clone(), index: Some(expectations.len() - 1) }
@@ -173,6 +183,7 @@ impl Value {
 }
 
 /// An expectation that has just been made.
+#[derive(Clone)]
 pub struct Check {
     observer: Observer,
     index: Option<usize>,

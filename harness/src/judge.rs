@@ -9,7 +9,7 @@ use pmucheck_profiles::{Field, Pmu};
 
 use crate::plan::Plan;
 use crate::recognition::Recognition;
-use crate::result::{BasisFacts, CaseResult, FieldDifference, Margin, Miss, Status};
+use crate::result::{BasisFacts, BugFacts, CaseResult, FieldDifference, Margin, Miss, Status};
 
 /// The result of a variant that was skipped, broke, or ended before its checks.
 pub fn without_run(variant: &Variant, status: Status, reason: impl Into<String>) -> CaseResult {
@@ -83,7 +83,9 @@ fn checked(
     for expectation in &expected.list {
         let number = *numbers.entry(expectation.counter).and_modify(|number| *number += 1).or_insert(1);
         let key = || format!("{}#{number}", expectation.counter.map_or(String::new(), |counter| counter.to_string()));
-        let miss = expectation.miss(observations).map(|seen| describe(expectation, seen, recognition));
+        let miss = expectation
+            .miss(observations)
+            .map(|seen| describe(expectation, seen, recognition.bug(expectation, seen, expected.exits)));
         let miss = miss.map(|miss| Miss { key: Some(key()), ..miss });
         let status = match &miss {
             None => Status::Pass,
@@ -132,7 +134,7 @@ fn cpuid_as_read(pmu: &Pmu, observations: &Observations) -> String {
     }
 }
 
-fn describe(expectation: &Expectation, seen: u64, recognition: Recognition) -> Miss {
+fn describe(expectation: &Expectation, seen: u64, bug: Option<BugFacts>) -> Miss {
     let Expectation { shown, basis, .. } = *expectation;
     let (least, most) = (*expectation.wanted.start(), *expectation.wanted.end());
     // What a counter gains when it should stand still varies from run to run.
@@ -156,7 +158,7 @@ fn describe(expectation: &Expectation, seen: u64, recognition: Recognition) -> M
         fields: fields.into_iter().map(|field| difference(field, least, seen)).collect(),
         basis: BasisFacts { kind: basis.kind().to_owned(), citation: basis.citation().to_owned() },
         source: Some(expectation.source.to_string()),
-        bug: recognition.bug(expectation, seen),
+        bug,
         errata: expectation.errata.iter().map(|&name| name.to_owned()).collect(),
     }
 }

@@ -1,4 +1,4 @@
-//! What the release of a host's kernel proves. It is a floor: a distribution adds fixes and bugs without changing it.
+//! What is known of a host's kernel. Its release is only a floor: a distribution adds fixes and bugs without changing it.
 
 use pmucheck_cases::bugs::{NEWEST, OLDEST};
 use pmucheck_guest::{Bug, Linux};
@@ -10,6 +10,8 @@ pub struct Kernel {
     stable: u32,
     /// It comes before the release that it is named after, so it may lack that release's commits.
     is_candidate: bool,
+    /// A probe saw that its KVM counts no emulated instruction.
+    pub loses_emulated: bool,
 }
 
 impl Kernel {
@@ -21,7 +23,12 @@ impl Kernel {
         let (series, stable) = (Linux(numbers.next()?, numbers.next()?), numbers.next());
         let names_rc = suffix.split("rc").skip(1).any(|rest| rest.starts_with(|c: char| c.is_ascii_digit()));
         // A name with only two numbers does not say that the release is final.
-        Some(Self { series, stable: stable.unwrap_or(0), is_candidate: names_rc || stable.is_none() })
+        Some(Self {
+            series,
+            stable: stable.unwrap_or(0),
+            is_candidate: names_rc || stable.is_none(),
+            loses_emulated: false,
+        })
     }
 
     fn includes(self, series: Linux, stable: u32) -> bool {

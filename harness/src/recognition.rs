@@ -2,9 +2,9 @@
 //!
 //! A bug is recognised by its symptom alone. The kernel's release only takes excuses away.
 
-use pmucheck_cases::bugs::NEWEST;
+use pmucheck_cases::bugs::{EMULATION_NOT_COUNTED, NEWEST};
 use pmucheck_cases::{Target, selects};
-use pmucheck_guest::{Bug, BugKind, Expectation, Fix, Observations, PmuMode, Symptom};
+use pmucheck_guest::{Bug, BugKind, Expectation, Fix, Observations, PmuMode, Shown};
 use pmucheck_profiles::Vendor;
 
 use crate::kernel::Kernel;
@@ -33,23 +33,48 @@ impl Recognition {
         }
     }
 
-    /// The bug that would make `expectation` miss with `seen`. Of several, one that is known here.
-    pub fn bug(self, expectation: &Expectation, seen: u64) -> Option<BugFacts> {
-        if self == Self::None {
-            return None;
-        }
-        let bug = expectation.bugs_showing_as(seen).max_by_key(|bug| (self.is_known(bug), !self.has_returned(bug)))?;
-        let returned = if self.has_returned(bug) {
+    /// The bug that would make `expectation` miss with `seen`, in a payload with that many `exits`.
+    pub fn bug(self, expectation: &Expectation, seen: u64, exits: u64) -> Option<BugFacts> {
+        let (bug, is_inferred) = match self {
+            Self::None => return None,
+            Self::Kvm(vendor, mode, Some(kernel)) if kernel.loses_emulated && expectation.rests_on_emulation => {
+                // The symptoms of the other bugs lack the emulated instructions too.
+                let lost =
+                    if expectation.shown == Shown::Count && seen > *expectation.wanted.end() { exits } else { 0 };
+                // A fixed bug that came later can only look like this one.
+                let is_later = |bug: &Bug| bug.fix.is_some() && bug.since > Some(kernel.series);
+                let symptoms =
+                    expectation.symptoms.iter().filter(|it| it.bug.hosts.includes(vendor, mode) && !is_later(it.bug));
+                let fitting =
+                    symptoms.filter(|it| seen <= *it.seen.end() && seen.saturating_add(lost) >= *it.seen.start());
+                match fitting.max_by_key(|symptom| (symptom.seen.contains(&seen), self.rank(symptom.bug))) {
+                    Some(symptom) => (symptom.bug, false),
+                    None if expectation.falls_short(seen) => (&EMULATION_NOT_COUNTED, true),
+                    None => return None,
+                }
+            }
+            _ => (expectation.bugs_showing_as(seen).max_by_key(|bug| self.rank(bug))?, false),
+        };
+        let remark = if is_inferred {
+            "; a probe saw it on this host, so it is the likely cause of whatever falls short"
+        } else if self.has_returned(bug) {
             "; this kernel has that fix, so the bug has returned or a new one looks like it"
         } else {
             ""
         };
         Some(BugFacts {
             id: bug.id.to_owned(),
+            kind: bug.kind.name().to_owned(),
             summary: bug.summary.to_owned(),
-            standing: standing(bug) + returned,
+            witness: bug.witness.to_owned(),
+            standing: standing(bug) + remark,
             known: self.is_known(bug),
         })
+    }
+
+    /// Of several bugs with one symptom, the likeliest on this host ranks highest.
+    fn rank(self, bug: &Bug) -> impl Ord {
+        (self.is_known(bug), !self.has_returned(bug))
     }
 
     fn is_known(self, bug: &Bug) -> bool {
@@ -72,14 +97,8 @@ impl Recognition {
                 && bug.shown_by.is_some_and(|case| selects(case, id))
                 && bug.certain_on.is_some_and(|hosts| hosts.includes(vendor, mode))
         };
-        let mut gone: Vec<&Bug> = Vec::new();
-        for expectation in expectations {
-            // An erratum's allowance can take a symptom in.
-            let is_miss = |symptom: &&Symptom| {
-                symptom.seen.end() < expectation.wanted.start() || symptom.seen.start() > expectation.wanted.end()
-            };
-            gone.extend(expectation.symptoms.iter().filter(is_miss).map(|it| it.bug).filter(|bug| must_show(bug)));
-        }
+        let symptoms = expectations.iter().flat_map(Expectation::missing_symptoms);
+        let mut gone: Vec<_> = symptoms.map(|symptom| symptom.bug).filter(|bug| must_show(bug)).collect();
         for missed in expectations.iter().filter(|expectation| expectation.miss(observations).is_some()) {
             gone.retain(|bug| missed.symptoms.iter().all(|symptom| symptom.bug != *bug));
         }
@@ -117,7 +136,7 @@ pub fn standing(bug: &Bug) -> String {
 
 #[cfg(test)]
 mod tests {
-    use pmucheck_guest::{Basis, Linux, Observer, Scope, Shown};
+    use pmucheck_guest::{Basis, Linux, Observer, Scope};
     use rstest::rstest;
 
     use super::*;
@@ -162,8 +181,32 @@ mod tests {
         #[case] release: String,
         #[case] known_and_returned: (bool, bool),
     ) {
-        let facts = intel(&release).bug(&expectations(bug, 5)[0], 7).unwrap();
+        let facts = intel(&release).bug(&expectations(bug, 5)[0], 7, 0).unwrap();
         assert_eq!((facts.known, facts.standing.contains("has returned")), known_and_returned);
+    }
+
+    #[rstest]
+    #[case::short(true, true, 97, Some(EMULATION_NOT_COUNTED.id))]
+    #[case::short_without_the_probe(false, true, 97, None)]
+    #[case::short_with_nothing_emulated(true, false, 97, None)]
+    #[case::high(true, true, 101, None)]
+    #[case::another_bugs_own_symptom(true, true, 0, Some("it"))]
+    #[case::another_bug_less_the_exits(true, true, 197, Some("it"))]
+    #[case::another_bug_less_more_than_the_exits(true, true, 196, None)]
+    #[case::another_bug_less_the_exits_without_the_probe(false, true, 197, None)]
+    fn uncounted_emulation_explains_only_what_falls_short(
+        #[case] is_probed: bool,
+        #[case] rests_on_emulation: bool,
+        #[case] seen: u64,
+        #[case] bug: Option<&str>,
+    ) {
+        let observer = Observer::new(1, true);
+        observer.set_rests_on_emulation(rests_on_emulation);
+        observer.observe("a", Shown::Count).expect_eq(100, Basis::Kvm("")).bug(&OPEN, 0).bug(&OPEN, 200);
+        let mut kernel = Kernel::parse("5.15.0").unwrap();
+        kernel.loses_emulated = is_probed;
+        let recognition = Recognition::Kvm(Vendor::Intel, PmuMode::PerfBased, Some(kernel));
+        assert_eq!(recognition.bug(&observer.finish().list[0], seen, 3).map(|bug| bug.id).as_deref(), bug);
     }
 
     #[rstest]

@@ -286,7 +286,13 @@ pub struct BasisFacts {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BugFacts {
     pub id: String,
+    /// `bug`, `deliberate`, `unsupported` or `vmm`. Older reports lack it.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub kind: String,
     pub summary: String,
+    /// Who else says what is right. For a fixed bug that is its commit, and this is empty.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub witness: String,
     /// Which kernel fixed it and by which commit, or that it is open or deliberate.
     pub standing: String,
     /// The newest KVM is recorded to do this on such a host.

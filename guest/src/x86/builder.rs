@@ -7,14 +7,14 @@ use std::fmt::Display;
 
 use iced_x86::code_asm::*;
 use iced_x86::{Code, IcedError};
-use pmucheck_profiles::Pmu;
+use pmucheck_profiles::{Event, Pmu};
 
 use super::layout::{self, address_of, selector, vector};
 use super::payload::Note;
 use super::runtime::{RESUME, RUNTIME, slot};
 use super::script::Script;
 use super::{Assembler, Payload, Platform, Services, Tally, protocol};
-use crate::{Observer, Shown, Slot, Value};
+use crate::{Expectations, Observer, Shown, Slot, Value};
 
 /// The pass counters of nested loops, outermost first.
 const LOOP_COUNTERS: [AsmRegister32; 3] = [r12d, r13d, r11d];
@@ -30,6 +30,7 @@ pub struct Guest<'a> {
     data: Vec<u8>,
     loop_depth: usize,
     emulated_variant: bool,
+    counts_branches: bool,
     skipped: Option<String>,
 }
 
@@ -46,6 +47,7 @@ impl<'a> Guest<'a> {
             data: Vec::new(),
             loop_depth: 0,
             emulated_variant,
+            counts_branches: false,
             skipped: None,
         };
         guest.asm(|a| {
@@ -79,7 +81,7 @@ impl<'a> Guest<'a> {
             return Err(reason);
         }
         self.asm(|a| a.jmp(RUNTIME.finish));
-        let expectations = self.observer.finish();
+        let expectations = Expectations { exits: self.code.tally.exits, ..self.observer.finish() };
         if expectations.list.is_empty() {
             let reason = expectations.not_verified.first().map_or("has nothing to check on this PMU", String::as_str);
             return Err(reason.to_owned());
@@ -125,6 +127,14 @@ impl<'a> Guest<'a> {
     /// Says what is going on, for the messages of all expectations up to the next call.
     pub fn context(&mut self, context: impl Display) {
         self.observer.set_context(context);
+    }
+
+    /// States what the counters count from here on. Every window has an instruction that exits, and a branch exits only
+    /// under forced emulation.
+    pub fn counts(&mut self, events: impl IntoIterator<Item = Event>) {
+        let exact: Vec<_> = events.into_iter().filter_map(Event::counts_exactly).collect();
+        self.counts_branches = exact.contains(&Event::Branches);
+        self.observer.set_rests_on_emulation(exact.contains(&Event::Instructions));
     }
 
     /// Appends instructions. Branch targets are addresses, such as those from [`Self::here`].
@@ -210,6 +220,9 @@ impl<'a> Guest<'a> {
     pub fn with_emulation<T>(&mut self, emulated: bool, body: impl FnOnce(&mut Self) -> T) -> T {
         if emulated && !self.platform.forced_emulation {
             self.skip("needs forced emulation (kvm.force_emulation_prefix=1)");
+        }
+        if emulated && self.counts_branches {
+            self.observer.set_rests_on_emulation(true);
         }
         let outer = std::mem::replace(&mut self.code.emulated, emulated);
         let result = body(self);

@@ -51,10 +51,18 @@ pub fn open(cpu: &Pmu, profile: Option<&Profile>, options: Options) -> Backend {
 pub fn showcases() -> impl Iterator<Item = (&'static str, Plan)> {
     let own =
         [DEFAULT_CPU, "zen5", "ice-lake-sp", "haswell", "knights-landing", "k10", "none"].map(|name| (name, false));
-    own.into_iter().chain([("zen4", true), (DEFAULT_CPU, true)]).map(|(name, foreign_vmm)| {
+    let platform = |name, foreign_vmm| {
         let profile = Profile::load(name).expect("it is built in");
         let mut platform = Model::new(profile.x86().expect("it is for x86"), Options::default()).platform();
         (platform.services.nested, platform.foreign_vmm) = (true, foreign_vmm);
-        (name, Plan::x86(platform, None))
-    })
+        platform
+    };
+    let whole = own.into_iter().chain([("zen4", true), (DEFAULT_CPU, true)]);
+    let whole = whole.map(move |(name, foreign_vmm)| (name, platform(name, foreign_vmm)));
+    let without_core_extension = std::iter::once_with(move || {
+        let mut platform = platform("zen5", true);
+        platform.offer.amd.core_extension = false;
+        ("zen5, less PerfCtrExtCore", platform)
+    });
+    whole.chain(without_core_extension).map(|(name, platform)| (name, Plan::x86(platform, None)))
 }

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use anyhow::{Result, ensure};
 use indexmap::IndexMap;
 use pmucheck_cases::{Payload, Tier, bugs};
-use pmucheck_guest::Bug;
+use pmucheck_guest::{Bug, BugKind};
 
 use super::backend::{BackendArgs, Kind, Opened};
 use super::filters;
@@ -89,7 +89,8 @@ fn describe(text: &mut String, payload: &Payload, place: &str) -> std::fmt::Resu
 fn explain_bug(bug: &'static Bug) -> Result<String> {
     let mut found = IndexMap::new();
     // The crafted CPUIDs take much longer, and few bugs need one.
-    for tier in [Tier::Quick, Tier::Default] {
+    let tiers = if bug.kind == BugKind::Disputed { &[][..] } else { &[Tier::Quick, Tier::Default] };
+    for &tier in tiers {
         for (profile, plan) in model::showcases() {
             let variants = plan.select(&Choice::everything(tier));
             let distinct: IndexMap<_, _> = variants.iter().map(|it| (it.payload_key(&plan.target), it)).collect();
@@ -108,7 +109,17 @@ fn explain_bug(bug: &'static Bug) -> Result<String> {
         }
     }
     let cases: String = found.into_values().collect();
-    Ok(format!("{}\n\n{}\nIt is {}.\n\nRecognised by:\n{cases}", bug.id, bug.summary, standing(bug)))
+    let mut text = format!("{}\n\n{}\nIt is {}.\n\nKind: {}\n", bug.id, bug.summary, standing(bug), bug.kind.name());
+    if let Some(since) = bug.since {
+        writeln!(text, "Oldest kernel seen with it: {since}")?;
+    }
+    if !bug.witness.is_empty() {
+        writeln!(text, "Witness: {}.", bug.witness)?;
+    }
+    if !cases.is_empty() {
+        write!(text, "\nRecognised by:\n{cases}")?;
+    }
+    Ok(text)
 }
 
 fn symptom_in_words(bug: &Bug, payload: &Payload) -> Option<String> {

@@ -26,6 +26,7 @@ pub(super) enum Label {
     Source,
     Basis,
     Bug,
+    Says,
     Errata,
     More,
     Cpuid,
@@ -121,6 +122,7 @@ pub(super) fn detail(report: &Report, result: &CaseResult, misses: &[&Miss]) -> 
         let Miss { basis, bug, .. } = alike[0];
         rows.push((Label::Basis, format!("{}: {}", basis.kind, basis.citation)));
         rows.extend(bug.iter().map(|bug| (Label::Bug, format!("{}: {}\n{}", bug.id, bug.summary, bug.standing))));
+        rows.extend(bug.iter().filter(|bug| !bug.witness.is_empty()).map(|bug| (Label::Says, bug.witness.clone())));
     }
     let errata: BTreeSet<_> = misses.iter().filter(|miss| miss.bug.is_none()).flat_map(|miss| &miss.errata).collect();
     if !errata.is_empty() {

@@ -65,7 +65,9 @@ pub fn miss(subject: &str, bug: Option<&str>) -> Miss {
         source: Some("cases/src/counts.rs:42".into()),
         bug: bug.map(|id| BugFacts {
             id: id.into(),
+            kind: "bug".into(),
             summary: "Too many".into(),
+            witness: String::new(),
             standing: standing.into(),
             known: false,
         }),

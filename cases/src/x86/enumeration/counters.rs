@@ -17,7 +17,9 @@ fn general_counters(pmu: &Pmu, g: &mut Guest) {
     }
     if pmu.has_global_registers() && g.platform().services.fresh_cpu {
         let enabled = g.rdmsr(pmu.global_control_msr()).expect_eq(pmu.general_bits().into(), basis::RESET);
-        enabled.bug(&bugs::GLOBAL_CTRL_RESETS_TO_ZERO, 0);
+        enabled
+            .bug(&bugs::GLOBAL_CTRL_RESETS_TO_ZERO, 0)
+            .bug(&bugs::GLOBAL_CTRL_HAS_FIXED_BITS, Global::of(pmu.counters()).into());
     }
     let room = match pmu.vendor {
         Vendor::Intel => 8,

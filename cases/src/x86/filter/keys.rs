@@ -18,12 +18,17 @@ fn only_event_and_unit_mask_are_compared(pmu: &Pmu, g: &mut Guest) {
     for (action, list) in [(EventFilter::ALLOW, "an allow"), (EventFilter::DENY, "a deny")] {
         install(g, EventFilter::new(action, pmu.encoding(Event::Branches)));
         Meter::each(pmu, g, countings.clone(), |g, meter, Counting { select, .. }| {
-            let count = meter.window(g, |g| workload::loads(g, 20, true)).remove(0).value;
-            let count = count.named(format_args!("the count of select {:#x} under {list} list", select.into_bits()));
+            let Count { value, tally, .. } = meter.window(g, |g| workload::loads(g, 20, true)).remove(0);
+            let has_tsx_bit = select.in_tx_checkpointed();
+            let count = value.named(format_args!("the count of select {:#x} under {list} list", select.into_bits()));
             if action == EventFilter::ALLOW {
-                count.expect_at_least(1, basis::EVENT_FILTER);
+                count.expect_at_least(1, basis::EVENT_FILTER).bug_if(has_tsx_bit, &bugs::FILTER_KEY_HAS_TSX_BITS, 0);
             } else {
-                count.expect_eq(0, basis::EVENT_FILTER);
+                count.expect_eq(0, basis::EVENT_FILTER).bug_if(
+                    has_tsx_bit,
+                    &bugs::FILTER_KEY_HAS_TSX_BITS,
+                    tally.branches,
+                );
             }
         });
     }

@@ -16,7 +16,7 @@ const FREEZES: Need = Need("needs version 2, or version 4 for architectural LBR"
 
 const FILTERS: Basis = Basis::Architecture("Intel SDM vol. 3B, \"Filtering of Last Branch Records\" and IA32_LBR_CTL");
 const CALL_STACK_MODE: Basis = Basis::Architecture(
-    "Intel SDM vol. 3B, \"Last Branch, Call Stack, Interrupt, and Exception Recording\" and \"Call-Stack Mode\"",
+    "Intel SDM vol. 3B, \"Last Branch, Call Stack, Interrupt, and Exception Recording\" and IA32_LBR_CTL",
 );
 
 /// No branch is recorded while the enable bit is clear, and recording goes on when it is set again.

@@ -11,9 +11,8 @@ use pmucheck_profiles::lbr::Stack;
 pub(super) use self::driver::{LbrConfig, LbrDriver};
 use crate::x86::support::*;
 
-const LBR_STACK: Basis = Basis::Architecture(
-    "Intel SDM vol. 3B, \"LBR Stack\" and, for architectural LBR, \"Last Branch Records\": \"Logged Operations\"",
-);
+const LBR_STACK: Basis =
+    Basis::Architecture("Intel SDM vol. 3B, \"LBR Stack\" and, for architectural LBR, \"Last Branch Records\"");
 
 /// Software finds the newest legacy LBR entry by masking, so it knows no other depths.
 const OFFERED: Need = Need("needs the LBR", |pmu| {

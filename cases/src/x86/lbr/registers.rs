@@ -8,7 +8,7 @@ use super::{ARCHITECTURAL, LBR_STACK, OFFERED, WRITABLE, stack};
 use crate::x86::support::branches::jumps;
 use crate::x86::support::*;
 
-const DEPTH: Basis = Basis::Architecture("Intel SDM vol. 3B, \"Last Branch Records\": \"Depth\"");
+const DEPTH: Basis = Basis::Architecture("Intel SDM vol. 3B, \"Last Branch Records\" and IA32_LBR_DEPTH");
 
 /// The registers of a kind of LBR that the guest is not offered do not exist.
 #[case(without_pmu, needs = [needs::INTEL], sweep = sweep::without_lbr)]

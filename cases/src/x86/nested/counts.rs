@@ -70,7 +70,11 @@ fn rings_of_inner_guest(pmu: &Pmu, g: &mut Guest) {
             l1.configure(g, Controls { ring3: true, ..Controls::default() });
             let mut in_ring3 = Tally::default();
             for count in meter.window(g, |g| in_ring3 = l1.run(g, |g| workload::spin_maybe_emulated(g, 40))) {
-                expect_around_transitions(g, &count, if user { in_ring3 } else { count.tally - in_ring3 }, 2);
+                let check =
+                    expect_around_transitions(g, &count, if user { in_ring3 } else { count.tally - in_ring3 }, 2);
+                // L2's tally holds VMRUN.
+                let lacks_vmrun = user && !pmu.is_intel() && count.counting.event == Event::Instructions;
+                check.bug_if(lacks_vmrun, &bugs::VMRUN_COUNTED_IN_L1, in_ring3.instructions - 1);
             }
         });
     }

@@ -150,7 +150,8 @@ fn host_guest_bits_obey_filter(pmu: &Pmu, g: &mut Guest) {
     let expect_still = |g: &mut Guest, level| {
         g.context(format_args!("denied, in the {level}"));
         for count in running_counts(g, &meter.countings, short_workload) {
-            expect_denied(&described(count));
+            let all = count.tally.instructions;
+            expect_denied(&described(count)).bug_within(&bugs::FILTER_CHANGE_NOT_APPLIED, all..=2 * all);
         }
     };
     filter(g, EventFilter::DENY);

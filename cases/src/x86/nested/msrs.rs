@@ -19,7 +19,12 @@ fn msrs_are_shared(pmu: &Pmu, g: &mut Guest) {
         for &(msr, value) in &registers {
             let (wanted, earlier) = if zero { (0, value) } else { (value, 0) };
             let check = g.rdmsr(msr).expect_eq(wanted, COUNTS);
-            check.bug_if(msr == msr::GLOBAL_CTRL, &bugs::NESTED_GLOBAL_CTRL_STALE, earlier);
+            if msr == msr::GLOBAL_CTRL {
+                check.bug(&bugs::NESTED_GLOBAL_CTRL_STALE, earlier);
+            } else if msr::FIXED_CTR.index_of(msr).is_some() && !zero {
+                // It then runs from the write to FIXED_CTR_CTRL until the one to PERF_GLOBAL_CTRL.
+                check.bug_within(&bugs::GLOBAL_CTRL_HAS_FIXED_BITS, wanted + 1..=wanted + 0xffff);
+            }
         }
     };
     for zero in [false, true] {

@@ -15,7 +15,7 @@ fn amd_wide_event_overflows(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, .. }| {
         let before = g.interrupts(Delivery::Vector);
         overflow_once(g, meter);
-        g.interrupts(Delivery::Vector).since(&before).expect_eq(1, basis::OVERFLOW);
+        g.interrupts(Delivery::Vector).since(&before).expect_eq(1, basis::OVERFLOW).bug(&bugs::AMD_LVTPC_MASKED, 0);
         g.rdpmc(counter).expect_within(0..=pmu.maximum(counter) >> 1, basis::OVERFLOW);
         if pmu.has_global_registers() {
             take_status(pmu, g).expect_eq(counter.global_bit(), basis::OVERFLOW);

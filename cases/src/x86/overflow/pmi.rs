@@ -114,7 +114,8 @@ fn lvtpc_masking(pmu: &Pmu, g: &mut Guest) {
             left.bug_if(!pmu.is_intel(), &bugs::AMD_LVTPC_MASKED, masked(true));
             g.context("after a second overflow, with LVTPC as it was left");
             interrupts_during(g, delivery, |g| overflow_once(g, meter))
-                .expect_eq((!pmu.is_intel()).into(), basis::LOCAL_VECTOR_TABLE);
+                .expect_eq((!pmu.is_intel()).into(), basis::LOCAL_VECTOR_TABLE)
+                .bug_if(!pmu.is_intel(), &bugs::AMD_LVTPC_MASKED, 0);
             g.context("after an overflow with LVTPC masked, its status cleared, and LVTPC unmasked");
             let interrupts = interrupts_during(g, delivery, |g| {
                 g.write_lvtpc(entry.with_masked(true));

@@ -114,10 +114,15 @@ fn rewrite_brings_overflow_forward(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, countings, |g, meter, Counting { counter, event, .. }| {
         let overflows = rewritten(pmu, g, meter, 5_000, -100, 200).expect_eq(counter.global_bit(), basis::OVERFLOW);
         // KVM reprograms an instruction counter for the WRMSR itself, which puts the period right.
-        overflows.bug_if(event == Event::Branches, &bugs::OVERFLOW_POINT_AFTER_WRITE, 0);
+        overflows.bug_if(event == Event::Branches, &bugs::OVERFLOW_POINT_AFTER_WRITE, 0).bug_if(
+            !pmu.is_intel(),
+            &bugs::AMD_WRITE_KEEPS_PERIOD,
+            0,
+        );
         // With nothing counted before the write, that bug has nothing to get wrong.
         g.wrmsr(pmu.counter_msr(counter), 0u64);
-        rewritten(pmu, g, meter, 1, -100, 200).expect_eq(counter.global_bit(), basis::OVERFLOW);
+        let overflows = rewritten(pmu, g, meter, 1, -100, 200).expect_eq(counter.global_bit(), basis::OVERFLOW);
+        overflows.bug_if(!pmu.is_intel(), &bugs::AMD_WRITE_KEEPS_PERIOD, 0);
     });
 }
 
@@ -129,7 +134,8 @@ fn rewrite_puts_overflow_off(pmu: &Pmu, g: &mut Guest) {
         let quiet = rewritten(pmu, g, meter, 1_000, 0, 2_000).expect_eq(0, basis::OVERFLOW);
         quiet.bug(&bugs::OVERFLOW_POINT_AFTER_WRITE, counter.global_bit());
         meter.arm(g, 1_000);
-        rewritten(pmu, g, meter, 1, 0x10_0000, 2_000).expect_eq(0, basis::OVERFLOW);
+        let quiet = rewritten(pmu, g, meter, 1, 0x10_0000, 2_000).expect_eq(0, basis::OVERFLOW);
+        quiet.bug_if(!pmu.is_intel(), &bugs::AMD_WRITE_KEEPS_PERIOD, counter.global_bit());
     });
     expect_alive(pmu, g, Counting::everywhere(pmu, Event::Branches));
 }

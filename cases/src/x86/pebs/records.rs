@@ -10,8 +10,7 @@ use crate::x86::support::*;
 const HAS_STATE: Need = Need("needs PEBS format 1, 2 or 3", |pmu| pebs(pmu).has_machine_state());
 const HAS_HEADER: Need = Need("needs PEBS format 4 or later", |pmu| !pebs(pmu).has_machine_state());
 
-const FORMAT: Basis =
-    Basis::Architecture("Intel SDM vol. 3B, \"PEBS Record Format\" and \"Adaptive PEBS\": \"Basic Info\"");
+const FORMAT: Basis = Basis::Architecture("Intel SDM vol. 3B, \"PEBS Record Format\" and \"Adaptive PEBS\"");
 
 /// Each PEBS record has the address of the branch that caused it, and before format 4 that of the next instruction.
 #[case(needs = NEEDS)]

@@ -72,7 +72,9 @@ fn amd_instructions_less_branches_are_exact(pmu: &Pmu, g: &mut Guest) {
     meter.release(g);
     let [instructions, branches] = &counts[..] else { return g.skip("needs two general counters") };
     let others = instructions.value.since(&branches.value).named("the count of instructions, less that of branches");
-    others.expect_eq(instructions.tally.instructions - branches.tally.branches, CANCELS);
+    let wanted = instructions.tally.instructions - branches.tally.branches;
+    let without_exits = wanted - instructions.tally.exits;
+    others.expect_eq(wanted, CANCELS).bug_if(!g.is_emulated_variant(), &bugs::EMULATION_NOT_COUNTED, without_exits);
 }
 
 /// On AMD, VMRUN adds as many branches as instructions, so it cannot hide that emulated ones are lost.

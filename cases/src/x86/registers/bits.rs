@@ -44,7 +44,11 @@ fn reset_values(pmu: &Pmu, g: &mut Guest) {
     g.context("after reset");
     for (register, _) in state_registers(pmu) {
         let check = g.rdmsr(register).expect_eq(reset_value(pmu, register), basis::RESET);
-        check.bug_if(register == pmu.global_control_msr(), &bugs::GLOBAL_CTRL_RESETS_TO_ZERO, 0);
+        if register == pmu.global_control_msr() {
+            check
+                .bug(&bugs::GLOBAL_CTRL_RESETS_TO_ZERO, 0)
+                .bug(&bugs::GLOBAL_CTRL_HAS_FIXED_BITS, Global::of(pmu.counters()).into());
+        }
     }
     if pmu.has_global_registers() {
         g.rdmsr(pmu.global_status_msr()).expect_eq(0, basis::RESET);
@@ -67,10 +71,17 @@ fn event_select_bits(pmu: &Pmu, g: &mut Guest) {
         .with_rdpmc_user_disable(pmu.extended.is_some());
     for index in pmu.general_counters().map(Counter::index) {
         let tsx = EventSelect::new().with_in_tx(true).with_in_tx_checkpointed(index == 2).into_bits();
+        let wrongly_accepted = if pmu.tsx && index != 2 {
+            Some((EventSelect::new().with_in_tx_checkpointed(true).into_bits(), &bugs::IN_TXCP_ON_ANY_COUNTER))
+        } else if !pmu.tsx && g.platform().offer.tsx {
+            Some((tsx, &bugs::TSX_GATE))
+        } else {
+            None
+        };
         let bits = Bits {
             defined: defined.with_in_tx_checkpointed(pmu.tsx && index == 2).into_bits(),
             unspecified: unspecified.into_bits(),
-            wrongly_accepted: (g.platform().offer.tsx && !pmu.tsx).then_some((tsx, &bugs::TSX_GATE)),
+            wrongly_accepted,
         };
         bits.sweep(g, pmu.select_msr(index), true, basis::EVENT_SELECT);
     }
@@ -118,12 +129,10 @@ fn status_clear_bits(pmu: &Pmu, g: &mut Guest) {
         .with_enclave_activity(pmu.version >= 4)
         .with_uncore_overflow(pmu.version >= 3)
         .with_arch_pebs_threshold(pmu.extended.is_some());
-    let buffer = Global::new().with_ds_buffer_overflow(!pmu.debug_store).into_bits();
-    let bits = Bits {
-        defined: defined.into_bits(),
-        unspecified: unspecified.into_bits(),
-        wrongly_accepted: Some((buffer, &bugs::DS_STATUS_BIT_WITHOUT_DS)),
-    };
+    // The SDM ties this bit to the version alone, and a patch for KVM said that hardware ties it to the debug store.
+    let disputed = Global::new().with_ds_buffer_overflow(!pmu.debug_store).into_bits();
+    let bits =
+        Bits { defined: defined.into_bits(), unspecified: unspecified.into_bits() | disputed, ..Bits::default() };
     bits.sweep(g, msr::GLOBAL_OVF_CTRL, false, basis::GLOBAL_REGISTERS);
 }
 

@@ -76,6 +76,7 @@ fn select_change_switches_event(pmu: &Pmu, g: &mut Guest) {
     Meter::each(pmu, g, Counting::everywhere(pmu, Event::Branches), |g, meter, branches| {
         let register = pmu.select_msr(branches.counter.index());
         let instructions = Counting::new(pmu, branches.counter, Event::Instructions);
+        g.counts([Event::Branches, Event::Instructions]);
         let (mut as_branches, mut as_instructions) = (Tally::default(), Tally::default());
         let count = meter.window(g, |g| {
             as_branches = g.tally_of(|g| workload::spin_maybe_emulated(g, 4));

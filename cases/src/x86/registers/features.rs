@@ -39,7 +39,8 @@ fn misc_enable_describes_pmu(pmu: &Pmu, g: &mut Guest) {
             .get_msr(msr::MISC_ENABLE)
             .value
             .masked(unavailable.into())
-            .expect_eq(unavailable.into(), basis::FEATURES_FROM_HOST);
+            .expect_eq(unavailable.into(), basis::FEATURES_FROM_HOST)
+            .bug(&bugs::MISC_ENABLE_UNMANAGED, 0);
         g.host_before_run()
             .set_msr(msr::MISC_ENABLE, described.with_fast_strings(true))
             .expect_accepted(basis::SAVE_AND_RESTORE);
@@ -55,6 +56,8 @@ fn misc_enable_describes_pmu(pmu: &Pmu, g: &mut Guest) {
         let change = g.rdmsr(msr::MISC_ENABLE).since(&before);
         change
             .named(format_args!("the change in MISC_ENABLE after a write that flips bit {bit}"))
-            .expect_eq(0, basis::FEATURE_MSRS);
+            .expect_eq(0, basis::FEATURE_MSRS)
+            .bug(&bugs::MISC_ENABLE_UNMANAGED, 1 << bit)
+            .bug(&bugs::MISC_ENABLE_UNMANAGED, u64::MAX << bit);
     }
 }

@@ -147,8 +147,10 @@ fn amd_mode_bits_read_back(pmu: &Pmu, g: &mut Guest) {
 /// it.
 #[case(needs = [needs::AMD, PRECISE_RETIRE])]
 fn amd_precise_retire(pmu: &Pmu, g: &mut Guest) {
-    const PRECISE: Basis =
-        Basis::Heuristic("FreeBSD's hwpmc sets bit 43 on this counter (commit 00c0a1f0bf6c); Linux does not define it");
+    const PRECISE: Basis = Basis::Heuristic(
+        "AMD APM vol. 2, \"Core Performance Event-Select Registers\", defines PREC_RET by a CPUID bit that profiles do \
+         not describe, so family 1Ah is taken to have it",
+    );
     let plain = Counting::new(pmu, PRECISE_COUNTER, Event::Instructions);
     let precise =
         plain.with(|select| AmdEventSelect::from_bits(select.into()).with_precise_retire(true).into_bits().into());

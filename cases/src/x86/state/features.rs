@@ -75,7 +75,13 @@ fn cpuid_change_resets_pmu(pmu: &Pmu, g: &mut Guest) {
     for (register, _) in state_registers(&smaller) {
         let wanted = u64::from(register == pmu.global_control_msr());
         let stale = old.iter().find(|(written, _)| *written == register).map_or(0, |(_, value)| *value);
-        g.rdmsr(register).expect_eq(wanted, basis::FEATURES_FROM_HOST).bug(&bugs::STALE_STATE_AFTER_CPUID, stale);
+        let check =
+            g.rdmsr(register).expect_eq(wanted, basis::FEATURES_FROM_HOST).bug(&bugs::STALE_STATE_AFTER_CPUID, stale);
+        check.bug_if(
+            register == msr::GLOBAL_CTRL,
+            &bugs::GLOBAL_CTRL_HAS_FIXED_BITS,
+            Global::of(smaller.counters()).into(),
+        );
     }
     g.try_rdpmc(Counter::General(1)).fault.expect_gp(basis::RDPMC);
 }
@@ -84,7 +90,15 @@ fn cpuid_change_resets_pmu(pmu: &Pmu, g: &mut Guest) {
 #[case(needs = [TWO_COUNTERS, needs::GLOBAL])]
 fn cpuid_is_fixed_after_run(pmu: &Pmu, g: &mut Guest) {
     let registers = write_state(pmu, g);
-    g.host().set_cpuid(&with_one_counter(pmu)).expect_refused(basis::FEATURES_FROM_HOST);
+    let change = g.host().set_cpuid(&with_one_counter(pmu));
+    change.expect_refused(basis::FEATURES_FROM_HOST).bug(&bugs::CPUID_CHANGES_AFTER_RUN, Acceptance::ACCEPTED);
     g.host().set_cpuid(pmu).expect_accepted(basis::FEATURES_FROM_HOST);
-    expect_state(g, &registers, basis::FEATURES_FROM_HOST);
+    for (register, value) in registers {
+        let check = g.rdmsr(register).expect_eq(value, basis::FEATURES_FROM_HOST);
+        check.bug_if(
+            register == msr::GLOBAL_CTRL,
+            &bugs::GLOBAL_CTRL_HAS_FIXED_BITS,
+            Global::of(pmu.counters()).into(),
+        );
+    }
 }

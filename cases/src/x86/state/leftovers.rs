@@ -11,9 +11,12 @@ fn absent_listed_registers_hold_zero(pmu: &Pmu, g: &mut Guest) {
     let present = listed_for(pmu);
     for register in listed_for(&g.platform().offer).into_iter().filter(|register| !present.contains(register)) {
         let read = g.host_before_run().get_msr(register);
-        read.access.expect_accepted(basis::SAVE_AND_RESTORE);
+        read.access
+            .expect_accepted(basis::SAVE_AND_RESTORE)
+            .bug(&bugs::ABSENT_LISTED_MSRS_REFUSED, Acceptance::REFUSED);
         read.value.expect_eq(0, basis::SAVE_AND_RESTORE);
-        g.host_before_run().set_msr(register, 0u64).expect_accepted(basis::SAVE_AND_RESTORE);
+        let write = g.host_before_run().set_msr(register, 0u64);
+        write.expect_accepted(basis::SAVE_AND_RESTORE).bug(&bugs::ABSENT_LISTED_MSRS_REFUSED, Acceptance::REFUSED);
         if !is_legacy_stub(register) && !g.platform().ignores_absent_msrs {
             g.host_before_run().set_msr(register, 1u64).expect_refused(basis::SAVE_AND_RESTORE);
         }

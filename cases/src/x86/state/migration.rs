@@ -68,6 +68,7 @@ fn armed_counters_overflow_after_migration(pmu: &Pmu, g: &mut Guest) {
         g.interrupts(Delivery::Vector)
             .since(&before)
             .named("the interrupts after the wrap")
-            .expect_eq(1, basis::SAVE_AND_RESTORE);
+            .expect_eq(1, basis::SAVE_AND_RESTORE)
+            .bug_if(!pmu.is_intel(), &bugs::AMD_WRITE_KEEPS_PERIOD, 0);
     });
 }

@@ -37,7 +37,7 @@ pub const MODE_BITS: Basis = Architecture("AMD APM vol. 2, \"Core Performance Ev
 pub const VERSION_6: Basis = Architecture("Intel SDM vol. 3B, \"Architectural Performance Monitoring Version 6\"");
 pub const EXTENDED_LEAF: Basis = Architecture("Intel SDM vol. 2A, CPUID leaf 23H");
 pub const UNCORE: Basis = Architecture(
-    "AMD APM vol. 2, \"Northbridge (NB) Performance Event-Select Registers\"; AMD PPR, ChL3PmcCfg and DF_PERF_CTL",
+    "AMD APM vol. 2, \"Northbridge Performance Event-Select Registers\"; AMD PPR, ChL3PmcCfg and DF_PERF_CTL",
 );
 pub const FREEZE: Basis = Architecture("Intel SDM vol. 3B, \"Freezing LBR and Performance Counters on PMI\"");
 

@@ -35,6 +35,8 @@ pub struct Count {
 /// The tightest check on an exact count.
 pub struct Exact {
     check: Check,
+    /// The check that a count which is too low misses.
+    floor: Check,
     wanted: u64,
     slack: u64,
 }
@@ -46,9 +48,14 @@ impl Exact {
         Self { check: self.check.bug_within(bug, seen..=seen + self.slack), ..self }
     }
 
+    /// Records that `bug` leaves the count at `seen`.
+    pub fn or_exactly(self, bug: &'static Bug, seen: u64) -> Self {
+        Self { floor: self.floor.bug(bug, seen), ..self }
+    }
+
     /// Records that `bug` leaves the count at `most` or below.
     pub fn or_at_most(self, bug: &'static Bug, most: u64) -> Self {
-        Self { check: self.check.bug_within(bug, 0..=most), ..self }
+        Self { floor: self.floor.bug_within(bug, 0..=most), ..self }
     }
 }
 
@@ -71,7 +78,7 @@ impl Count {
             self.value.expect_within(wanted..=wanted + slack, basis).ideally(wanted).naming_errata(self.errata(g));
         let control = match &self.control {
             Some(control) if slack > 0 => control,
-            _ => return Exact { check, wanted, slack },
+            _ => return Exact { floor: check.clone(), check, wanted, slack },
         };
         // window - control = wanted - the control's own events, with both sides kept from going below zero.
         let own = g.constant(control.tally.of(event));
@@ -81,6 +88,7 @@ impl Count {
         let slack = self.jitter(g);
         Exact {
             check: corrected.expect_within(0..=wanted + slack, basis::OVERCOUNT_ERRATUM).ideally(wanted),
+            floor: check,
             wanted,
             slack,
         }
@@ -136,6 +144,8 @@ pub fn expect_plausible(g: &mut Guest, count: &Count, emulated_passes: u32) {
             let exact = count.expect_exact(g, basis::EVENTS);
             if retired == Event::Branches {
                 exact.excess(&bugs::ENTER_LEAVE_ARE_BRANCHES, (2 * emulated_passes).into());
+            } else {
+                exact.or_exactly(&bugs::EMULATION_NOT_COUNTED, count.tally.native_instructions());
             }
         }
         Expect::AtLeastInstructions => {

@@ -55,6 +55,7 @@ impl<'a> Meter<'a> {
         if rounds(g, countings.clone()).first().map_or(0, Vec::len) < countings.len() {
             g.skip(format_args!("needs {} counters at once, and the host holds too many", countings.len()));
         }
+        g.counts(countings.iter().map(|counting| counting.event));
         let meter = Self { pmu, readings: vec![None; countings.len()], countings, by_selects };
         if pmu.has_global_registers() {
             g.wrmsr(pmu.global_control_msr(), meter.global_control(false));

@@ -29,12 +29,12 @@ pub fn expect_absent_despite(g: &mut Guest, register: Msr, value: u64, bug: Opti
         g.not_verified("that absent registers fault: set kvm.ignore_msrs=N");
     } else {
         let is_intels_global = on_amd && (msr::GLOBAL_STATUS..=msr::GLOBAL_OVF_CTRL).contains(&register);
+        let is_amds_core = [msr::AMD_CTL, msr::AMD_CTR].iter().any(|range| range.index_of(register).is_some());
         for fault in [write, read.fault] {
-            let refused = fault.expect_gp(basis::ABSENT_MSR).bug_if(
-                is_intels_global,
-                &bugs::AMD_TAKES_INTEL_GLOBALS,
-                Exception::NONE,
-            );
+            let refused = fault
+                .expect_gp(basis::ABSENT_MSR)
+                .bug_if(is_intels_global, &bugs::AMD_TAKES_INTEL_GLOBALS, Exception::NONE)
+                .bug_if(is_amds_core, &bugs::AMD_CORE_MSRS_UNGATED, Exception::NONE);
             if let Some(bug) = bug {
                 refused.bug(bug, Exception::NONE);
             }

@@ -37,7 +37,7 @@ faults! {
     /// The global registers exist without PerfMonV2.
     "amd-globals-without-perfmon-v2" on ZEN_4:
         read = |v, access| v.read_or_zero(access, v.version() == 1 && access.msr == msr::AMD_GLOBAL_CTL);
-    /// Before Linux 6.12.112, an AMD guest reached its global registers at Intel's addresses too.
+    /// Before Linux 7.3, an AMD guest reached its global registers at Intel's addresses too.
     "amd-accepts-intel-global-msrs" on ZEN_4:
         read = |v, access| v.read(if access.msr == msr::GLOBAL_CTRL { access.at(msr::AMD_GLOBAL_CTL) } else { access });
     /// The registers of counters beyond PerfMonV2's count are judged valid and then fail, even for the host.

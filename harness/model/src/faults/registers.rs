@@ -73,9 +73,6 @@ faults! {
     /// The guest can write PERF_GLOBAL_STATUS.
     "status-writable-by-guest" on INTEL:
         write = |v, access, value| v.write(access.swapped(access.by_guest(msr::GLOBAL_STATUS)), value);
-    /// KVM lets a guest without the debug store clear that store's status bit.
-    "ovf-ctrl-bit62-without-ds" on INTEL:
-        reset = |v| v.rules().status_clear |= GLOBAL.with_ds_buffer_overflow(true).into_bits();
     /// No bit of the register that clears the status is reserved.
     "ovf-ctrl-unchecked" on INTEL: reset = |v| v.rules().status_clear = u64::MAX;
     /// The condition-changed bit cannot be cleared.

@@ -21,9 +21,11 @@ use self::system::System;
 use super::Diagnosis;
 use super::capacity::{self, Probed};
 use crate::kernel::Kernel;
-use crate::plan::Plan;
+use crate::plan::{Choice, Plan};
 use crate::result::{BackendKind, Host};
-use crate::run::{Backend, Execution, Runner, Runners};
+use crate::run::{Backend, Execution, Request, Runner, Runners, schedule};
+use pmucheck_cases::Tier;
+use pmucheck_cases::bugs::{EMULATION_NOT_COUNTED, EMULATION_PROBES};
 use pmucheck_guest::PmuMode;
 use pmucheck_machine::Machine;
 
@@ -48,6 +50,13 @@ impl Runners for KvmMachines {
 impl KvmMachines {
     fn machine(&self, job: usize) -> Result<KvmMachine> {
         KvmMachine::new(Arc::clone(&self.system), self.cores.settle_on(job)?)
+    }
+
+    /// Whether KVM counts none of the instructions that it emulates.
+    fn loses_emulated(&self, plan: &Plan) -> Result<bool> {
+        let results = schedule(plan, Some(self), &Request::quiet(&Choice::new(EMULATION_PROBES, Tier::Quick)))?;
+        let mut seen = results.list.iter().flat_map(|result| &result.misses).flat_map(|miss| &miss.bug);
+        Ok(seen.any(|seen| seen.id == EMULATION_NOT_COUNTED.id))
     }
 
     /// `None` if KVM refuses vCPUs. A mediated PMU is all or nothing, and with nothing KVM makes no vCPU.
@@ -105,8 +114,12 @@ pub fn open(profile: Option<&Profile>) -> Result<Backend> {
             Plan::x86(platform.clone(), profile).without_access(obstacle, &doctor::locked_out())
         }
     };
-    let (host, execution) = (machines.system.host(&platform), Execution::Separate(Box::new(machines)));
-    plan.kernel = host.facts.get("kernel").and_then(|release| Kernel::parse(release));
+    let host = machines.system.host(&platform);
+    if let Some(mut kernel) = host.facts.get("kernel").and_then(|release| Kernel::parse(release)) {
+        kernel.loses_emulated = !kernel.must_have_fix(&EMULATION_NOT_COUNTED) && machines.loses_emulated(&plan)?;
+        plan.kernel = Some(kernel);
+    }
+    let execution = Execution::Separate(Box::new(machines));
     Ok(Backend { kind: BackendKind::Kvm, host, plan, watches_kernel_log: true, execution })
 }
 
