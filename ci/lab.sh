@@ -39,22 +39,49 @@ says() {
     grep -qF -- "$2" "$runs/$1.txt" || { echo "$0: $1 does not say \"$2\"" >&2; exit 1; }
 }
 
+# Debian drops kernels in time. That must neither fail CI nor go unsaid.
+warnings=()
+default=$("${lab[@]}" --which-kernel)
+kernels=(6.1 6.12)
+if [[ $default == 7.3 ]]; then
+    kernels+=(7.3)
+else
+    warnings+=("Linux $default stood in for 7.3, and was held to no baseline. docs/lab.md says how to move to it.")
+fi
+seen=0
+"${lab[@]}" --kernel 5.10 --which-kernel >/dev/null || seen=$?
+case $seen in
+0) kernels+=(5.10) ;;
+4) warnings+=("Linux 5.10 was not checked, because the mirror no longer has it.") ;;
+*) exit "$seen" ;;
+esac
+
+# has KERNEL: whether that kernel can be had.
+has() {
+    [[ " ${kernels[*]} " == *" $1 "* ]]
+}
+
 # First, because two CPUs need a second build of Bochs.
 start pinned "--pin 3 --cpus 2" "isolation filter.reaches_a_running_vcpu --tier quick"
-# A name that starts with a kernel is recorded in that kernel's baseline.
-start 7.3-intel "--kernel 7.3" ""
-start 7.3-intel-mediated "--kernel 7.3 --mediated" ""
+# A name that starts with a kernel is recorded in that kernel's baseline. The default kernel is 7.3.
+start 7.3-intel "" ""
+start 7.3-intel-mediated "--mediated" ""
 start 6.12-intel "--kernel 6.12" "--tier quick"
 start 6.1-intel "--kernel 6.1" "--tier quick"
-start 7.3-zen4 "--kernel 7.3 --cpu zen4 --count-entries" "--tier quick"
-start 7.3-zen4-mediated "--kernel 7.3 --cpu zen4 --count-entries --mediated" "--tier quick"
-start 7.3-zen1 "--kernel 7.3 --cpu zen1" "--tier quick"
+start 7.3-zen4 "--cpu zen4 --count-entries" "--tier quick"
+start 7.3-zen4-mediated "--cpu zen4 --count-entries --mediated" "--tier quick"
+start 7.3-zen1 "--cpu zen1" "--tier quick"
 start 6.1-zen1 "--kernel 6.1 --cpu zen1" "--tier quick"
-start 7.3-tiger-lake "--kernel 7.3 --cpu tiger-lake" "lbr pebs"
-start 7.3-ice-lake-sp "--kernel 7.3 --cpu ice-lake-sp" "lbr pebs"
-start 7.3-skylake-sp "--kernel 7.3 --cpu skylake-sp" "registers.transaction_bits_outside_transactions registers.event_select_bits.tsx0"
-start 7.3-zen5 "--kernel 7.3 --cpu zen5" "registers.amd_precise_retire"
-start 7.3-clearwater-forest "--kernel 7.3 --cpu clearwater-forest --count-entries" "events --profile clearwater-forest"
+start 6.12-zen1 "--kernel 6.12 --cpu zen1" "--tier quick"
+if has 5.10; then
+    start 5.10-skylake-sp "--kernel 5.10 --cpu skylake-sp" "--tier quick"
+    start 5.10-zen1 "--kernel 5.10 --cpu zen1" "--tier quick"
+fi
+start 7.3-tiger-lake "--cpu tiger-lake" "lbr pebs"
+start 7.3-ice-lake-sp "--cpu ice-lake-sp" "lbr pebs"
+start 7.3-skylake-sp "--cpu skylake-sp" "registers.transaction_bits_outside_transactions registers.event_select_bits.tsx0"
+start 7.3-zen5 "--cpu zen5" "registers.amd_precise_retire"
+start 7.3-clearwater-forest "--cpu clearwater-forest --count-entries" "events --profile clearwater-forest"
 # These are hosts of the same kind as the first, set up otherwise, so they are only held to having no failure.
 start no-emulation "--no-forced-emulation" "--tier quick"
 start no-emulation-mediated "--no-forced-emulation --mediated" "--tier quick"
@@ -70,21 +97,30 @@ start all-held "--pin 8" "events.instructions.native"
 wait
 
 # Every case must have run on the newest KVM, apart from those in not-on-kvm.txt, which docs/cases.md marks.
-jq -r '.results[] | select(.checks > 0) | .id | sub("\\.[^.]*$"; "")' "$runs"/[!6]*.json | LC_ALL=C sort -u >"$runs/ran-on-kvm.txt"
+jq -r '.results[] | select(.checks > 0) | .id | sub("\\.[^.]*$"; "")' "$runs"/[!56]*.json | LC_ALL=C sort -u >"$runs/ran-on-kvm.txt"
 "$pmucheck" list --tier quick | sed 's/\.[^.]*$//' | LC_ALL=C sort -u | LC_ALL=C comm -23 - "$runs/ran-on-kvm.txt" >"$runs/not-on-kvm.txt"
 if [[ $record == --record ]]; then
     cp "$runs/not-on-kvm.txt" ci/baselines/
-    for kernel in 6.1 6.12 7.3; do
+    for kernel in "${kernels[@]}"; do
         rm -f "ci/baselines/linux-$kernel.toml"
         "$pmucheck" baseline "$runs/$kernel"-*.json --output "ci/baselines/linux-$kernel.toml"
     done
 fi
 for log in "$runs"/*.log; do
     name=$(basename "$log" .log)
-    [[ $name == 6.* || $name == locked-out || $name == dead* || $name == all-held ]] || judge "$name" 0
-    [[ $name != [67].* ]] || judge "$name" 0 --baseline "ci/baselines/linux-${name%%-*}.toml"
+    [[ $name == [56].* || $name == locked-out || $name == dead* || $name == all-held ]] || judge "$name" 0
+    if has "${name%%-*}"; then
+        judge "$name" 0 --baseline "ci/baselines/linux-${name%%-*}.toml"
+    elif [[ $name == 7.3-* ]]; then
+        "$pmucheck" report "$runs/$name.json" --baseline ci/baselines/linux-7.3.toml || true
+    fi
 done
-diff ci/baselines/not-on-kvm.txt "$runs/not-on-kvm.txt"
+if has 7.3; then
+    diff ci/baselines/not-on-kvm.txt "$runs/not-on-kvm.txt"
+elif LC_ALL=C comm -13 ci/baselines/not-on-kvm.txt "$runs/not-on-kvm.txt" | grep .; then
+    echo "$0: these cases no longer run on Linux $default" >&2
+    exit 1
+fi
 judge locked-out 4
 says locked-out "kernel.nmi_watchdog=0"
 judge dead 1
@@ -99,8 +135,17 @@ says watchdog "NMI watchdog"
 says 7.3-clearwater-forest "Withheld: PMU version 6"
 
 # Old kernels fail for the bugs that they are known to have, and a baseline tells one kernel from another.
+unnamed='.results[] | select(.status == "fail" and (.misses == null or any(.misses[]; .bug == null))) | .id'
+if jq -r "$unnamed" "$runs"/[56].*.json | grep .; then
+    echo "$0: these fail on an old kernel, and name no bug" >&2
+    exit 1
+fi
 judge 6.12-intel 1
 says 6.12-intel enter-leave-counted-as-branches
 judge 6.1-zen1 1
 says 6.1-zen1 amd-rdpmc-flag-bits-ignored
 judge 6.1-intel 1 --baseline ci/baselines/linux-6.12.toml
+
+for warning in "${warnings[@]}"; do
+    echo "$0: WARNING: $warning" >&2
+done

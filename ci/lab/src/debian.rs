@@ -17,10 +17,12 @@ const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 pub const TOOLS: &[&str] = &["apt-get", "apt-cache", "dpkg-deb", "tar", "xz"];
 
 /// A part of the archive.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Suite {
     /// Debian 12's source packages.
     Sources,
+    /// Debian 11, with its security updates.
+    Bullseye,
     /// Debian 12, with its security updates.
     Bookworm,
     /// The newest kernels.
@@ -30,7 +32,7 @@ pub enum Suite {
 pub struct Debian<'a> {
     cache: &'a Cache,
     mirror: Option<&'a str>,
-    states: [OnceCell<TempDir>; 3],
+    states: [OnceCell<TempDir>; 4],
 }
 
 impl<'a> Debian<'a> {
@@ -39,12 +41,18 @@ impl<'a> Debian<'a> {
         Self { cache, mirror, states: Default::default() }
     }
 
-    /// The package in `suite` that is named `prefix`, the highest stable release number, and `suffix`.
-    pub fn newest(&self, suite: Suite, prefix: &str, suffix: &str) -> Result<String> {
-        let names = tool::text(self.apt(suite, "apt-cache")?.args(["pkgnames", prefix]))?;
-        newest(&names, prefix, suffix).map(str::to_owned).with_context(|| {
-            format!("the Debian mirror has no package {prefix}*{suffix}: give --kernel a path instead")
-        })
+    /// The names of the packages in `suite` that start with `prefix`, one on each line.
+    pub fn names(&self, suite: Suite, prefix: &str) -> Result<String> {
+        tool::text(self.apt(suite, "apt-cache")?.args(["pkgnames", prefix]))
+    }
+
+    /// Whether the mirror works and lacks `suite`. Debian 11 is past its end of life, and will leave the mirrors.
+    pub fn has_dropped(&self, suite: Suite) -> Result<bool> {
+        match self.apt(suite, "apt-cache") {
+            Ok(_) => Ok(false),
+            Err(_) if suite == Suite::Bullseye && self.apt(Suite::Bookworm, "apt-cache").is_ok() => Ok(true),
+            Err(error) => Err(error),
+        }
     }
 
     /// Downloads `package` and unpacks it into `folder`.
@@ -71,6 +79,7 @@ impl<'a> Debian<'a> {
         if let Some(state) = slot.get() {
             return Ok(apt(program, state.path()));
         }
+        tool::require(TOOLS)?;
         ensure!(Path::new(KEYRING).exists(), "install debian-archive-keyring, which verifies Debian's packages");
         let state = self.cache.scratch()?;
         fs::create_dir_all(state.path().join("lists/partial"))?;
@@ -141,20 +150,17 @@ impl Mirrors {
         let line = |kind: &str, mirror: &str, suite: &str| {
             format!("{kind} [arch=amd64 signed-by={KEYRING}] {mirror} {suite} main\n")
         };
+        let with_security = |release: &str| {
+            let security = self.security.as_ref().map(|mirror| line("deb", mirror, &format!("{release}-security")));
+            line("deb", &self.main, release) + &security.unwrap_or_default()
+        };
         match suite {
             Suite::Sources => line("deb-src", &self.main, "bookworm"),
             Suite::TrixieBackports => line("deb", &self.main, "trixie-backports"),
-            Suite::Bookworm => {
-                let security = self.security.as_ref().map(|mirror| line("deb", mirror, "bookworm-security"));
-                line("deb", &self.main, "bookworm") + &security.unwrap_or_default()
-            }
+            Suite::Bullseye => with_security("bullseye"),
+            Suite::Bookworm => with_security("bookworm"),
         }
     }
-}
-
-fn newest<'a>(names: &'a str, prefix: &str, suffix: &str) -> Option<&'a str> {
-    let release = |name: &str| name.strip_prefix(prefix)?.strip_suffix(suffix)?.parse::<u32>().ok();
-    names.lines().filter_map(|name| Some((release(name)?, name))).max().map(|(_, name)| name)
 }
 
 fn only_entry(folder: &Path, wanted: fn(&Path) -> bool) -> Result<PathBuf> {
@@ -183,11 +189,5 @@ mod tests {
     fn a_system_without_a_debian_mirror_is_told_what_to_do() {
         let error = Mirrors::among("http://mirror.example/ubuntu/ noble main\n").err().unwrap();
         assert!(error.to_string().contains("--mirror"));
-    }
-
-    #[test]
-    fn releases_compare_as_numbers_and_other_flavours_are_passed_over() {
-        let names = "linux-image-6.1.0-9-amd64\nlinux-image-6.1.0-40-amd64\nlinux-image-6.1.0-41-rt-amd64\n";
-        assert_eq!(newest(names, "linux-image-6.1.0-", "-amd64"), Some("linux-image-6.1.0-40-amd64"));
     }
 }

@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::Parser;
 use pmucheck::gate::Exit;
 use pmucheck::output::{self, Withdrawn};
+use pmucheck_cases::bugs::NEWEST;
 use pmucheck_profiles::{Errata, Pmu, Profile};
 
 use crate::archive::{Archive, LIBRARIES};
@@ -16,7 +17,7 @@ use crate::cache::{self, Cache};
 use crate::debian::Debian;
 use crate::inside::init;
 use crate::job::{JOB_FILE, Job, PERF_CHECK, PMUCHECK};
-use crate::kernel::{self, Kernel, Source};
+use crate::kernel::{self, Kernel, Series, Source};
 use crate::machine::{Machine, Specification};
 use crate::options::Options;
 use crate::plan::{PROGRAMS, Plan, Program, Task};
@@ -52,7 +53,8 @@ fn complain(error: anyhow::Error, exit: Exit) -> Exit {
 struct Lab<'a> {
     options: &'a Options,
     pmu: Pmu,
-    kernel: Source,
+    /// `None` stands for the default.
+    kernel: Option<Source>,
     plan: Plan,
     image: Option<Boot>,
 }
@@ -83,30 +85,45 @@ impl<'a> Lab<'a> {
         let cache = Cache::open(options.cache.as_deref())?;
         let debian = Debian::new(&cache, options.mirror.as_deref());
         let bochs = Build { source: options.bochs_source.as_deref(), multiprocessor: options.cpus > 1 };
-        let mut tools = bochs.tools(&cache);
-        if self.image.is_none() {
-            tools.extend(self.kernel.tools(&cache).into_iter().chain(["ldd"]));
-        }
-        if options.selftests || options.bench {
-            tools.extend(selftests::tools(&cache));
-        }
-        tool::require(&tools)?;
-
-        let bochs = bochs.library(&cache, &debian)?;
-        let mut specification = Specification { options, bochs, pmu: self.pmu.clone(), job: Vec::new() };
+        let specification = |tools: Vec<&str>| -> Result<_> {
+            tool::require(&[bochs.tools(&cache), tools].concat())?;
+            Ok(Specification {
+                options,
+                bochs: bochs.library(&cache, &debian)?,
+                pmu: self.pmu.clone(),
+                job: Vec::new(),
+            })
+        };
         if let Some(image) = self.image {
+            let specification = specification(Vec::new())?;
             drop(debian);
             let machine = Machine::start(specification, &cache, "image", || Ok(image))?;
             return session::follow_image(&machine, options).map(|()| Exit::Pass);
         }
-        let kernel = match self.kernel.kernel(self.pmu.vendor, &cache, &debian) {
-            Err(error) if !matches!(self.kernel, Source::Debian(_)) => {
+        let tests =
+            if options.selftests || options.bench { Some(Series::default(&cache, &debian, true)?) } else { None };
+        ensure!(
+            !options.bench || tests == Some(Series(NEWEST)),
+            "--bench knows only the checks of Linux {NEWEST}'s test"
+        );
+        let source = match (self.kernel.take(), tests) {
+            (Some(source), _) => source,
+            (None, Some(series)) => Source::Debian(series),
+            (None, None) => Source::Debian(Series::default(&cache, &debian, false)?),
+        };
+        if options.which_kernel {
+            return which_kernel(&source, &cache, &debian);
+        }
+        let for_tests = tests.map_or(Vec::new(), |series| selftests::tools(&cache, series.0));
+        let mut specification = specification([source.tools(&cache), vec!["ldd"], for_tests].concat())?;
+        let kernel = match source.kernel(self.pmu.vendor, &cache, &debian) {
+            Err(error) if !matches!(source, Source::Debian(_)) => {
                 earlier.iter().try_for_each(Withdrawn::restore)?;
                 return Ok(complain(error, Exit::Usage));
             }
             kernel => kernel?,
         };
-        self.add_own_tasks(&cache, &debian)?;
+        self.add_own_tasks(tests.map(|series| selftests::folder(&cache, &debian, series.0)).transpose()?)?;
         // Its lists go now, since Ctrl-C would leave them behind.
         drop(debian);
         specification.job = self.job()?;
@@ -133,18 +150,20 @@ impl<'a> Lab<'a> {
         Ok(exits.max().unwrap_or(Exit::NothingChecked))
     }
 
-    fn add_own_tasks(&mut self, cache: &Cache, debian: &Debian) -> Result<()> {
+    /// `tests` is the folder of Linux's selftests, if any task needs them.
+    fn add_own_tasks(&mut self, tests: Option<PathBuf>) -> Result<()> {
         if self.options.perf_check {
             self.plan.add(Program::Other, PERF_CHECK, &[]);
         }
+        let Some(tests) = tests else { return Ok(()) };
         if self.options.selftests {
             for test in selftests::TESTS {
-                let test = self.plan.bring(&selftests::folder(cache, debian)?.join(test))?;
+                let test = self.plan.bring(&tests.join(test))?;
                 self.plan.add(Program::Selftest, test, &[]).quiet = true;
             }
         }
         if self.options.bench {
-            bench::add(&mut self.plan, &selftests::folder(cache, debian)?)?;
+            bench::add(&mut self.plan, &tests)?;
         }
         Ok(())
     }
@@ -213,6 +232,18 @@ impl<'a> Lab<'a> {
         words.extend(options.append.iter().cloned());
         words.join(" ")
     }
+}
+
+fn which_kernel(source: &Source, cache: &Cache, debian: &Debian) -> Result<Exit> {
+    let Source::Debian(series) = source else {
+        return Ok(complain(anyhow!("--which-kernel is for Debian's series, and --kernel names a path"), Exit::Usage));
+    };
+    if !cache.has(&series.key()) && series.package(debian)?.is_none() {
+        output::note(format_args!("lab: the Debian mirror has no Linux {series}"));
+        return Ok(Exit::NothingChecked);
+    }
+    output::write(None, format!("{series}\n"))?;
+    Ok(Exit::Pass)
 }
 
 fn print_samples(tasks: &[Task], session: &Session) -> Result<()> {

@@ -12,13 +12,14 @@ use clap::Parser;
     version,
     after_help = "\
 Examples:
-  cargo lab --kernel 7.3 --cpu clearwater-forest -- run events
+  cargo lab --cpu clearwater-forest -- run events
   cargo lab --kernel ~/linux --cpu zen4 --mediated -- doctor --then run --tier quick"
 )]
 #[command(group = clap::ArgGroup::new("work").required(true).multiple(true))]
 pub struct Options {
-    /// Debian's 6.1, 6.12 or 7.3, a build tree, a kernel image, or a package (.deb, .rpm, tar; repeat for several)
-    #[arg(long, value_name = "SERIES|PATH", default_value = "7.3", help_heading = "Kernel")]
+    /// Debian's 5.10, 6.1, 6.12 or a series in its backports, a build tree, a kernel image, or a package (.deb, .rpm,
+    /// tar; repeat for several) [default: 7.3, or the next series once Debian has dropped it]
+    #[arg(long, value_name = "SERIES|PATH", help_heading = "Kernel")]
     pub kernel: Vec<PathBuf>,
     /// Use the mediated PMU in place of the perf-based one
     #[arg(long, help_heading = "Kernel")]
@@ -64,7 +65,7 @@ pub struct Options {
     /// pmucheck's arguments. `--then` starts another command in the same boot, and `--exec PROGRAM` one of the host's
     #[arg(last = true, value_name = "ARGUMENTS", group = "work")]
     pub arguments: Vec<OsString>,
-    /// Run Linux 7.3's pmu_counters_test and vmx_pmu_caps_test
+    /// Run the default kernel's pmu_counters_test and vmx_pmu_caps_test
     #[arg(long, group = "work", help_heading = "Other work")]
     pub selftests: bool,
     /// Check the emulated PMU through the kernel's own perf driver
@@ -79,6 +80,9 @@ pub struct Options {
         "pin", "user", "append", "with", "sample", "times",
     ])]
     pub image: Option<PathBuf>,
+    /// Only print the kernel's series. Exit 4 if neither the cache nor the mirror has it
+    #[arg(long, group = "work", conflicts_with_all = ["arguments", "image"], help_heading = "Other work")]
+    pub which_kernel: bool,
     /// Bring a file or a folder of the host's into the lab, or a program with its libraries
     #[arg(long, value_name = "PATH|PROGRAM", help_heading = "Other work")]
     pub with: Vec<PathBuf>,

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
+use pmucheck_guest::Linux;
 
 use crate::cache::Cache;
 use crate::debian::{self, Debian, Suite};
@@ -13,27 +14,35 @@ use crate::tool;
 pub const COUNTERS_TEST: &str = "pmu_counters_test";
 pub const TESTS: [&str; 2] = [COUNTERS_TEST, "vmx_pmu_caps_test"];
 
-const ENTRY: &str = "selftests-7.3";
-const PACKAGE: &str = "linux-source-7.3";
+/// The start of the name of a series' source package.
+pub const SOURCE: &str = "linux-source-";
+
+fn key(series: Linux) -> String {
+    format!("selftests-{series}")
+}
+
+pub fn are_built(cache: &Cache, series: Linux) -> bool {
+    cache.has(&key(series))
+}
 
 /// The programs that are needed if `cache` does not hold the tests yet.
-pub fn tools(cache: &Cache) -> Vec<&'static str> {
-    if cache.has(ENTRY) { Vec::new() } else { [debian::TOOLS, &["make", "gcc"]].concat() }
+pub fn tools(cache: &Cache, series: Linux) -> Vec<&'static str> {
+    if are_built(cache, series) { Vec::new() } else { [debian::TOOLS, &["make", "gcc"]].concat() }
 }
 
 /// The folder that holds [`TESTS`].
-pub fn folder(cache: &Cache, debian: &Debian) -> Result<PathBuf> {
-    cache.entry(ENTRY, |entry| build(cache.scratch()?.path(), debian, entry))
+pub fn folder(cache: &Cache, debian: &Debian, series: Linux) -> Result<PathBuf> {
+    cache.entry(&key(series), |entry| build(cache.scratch()?.path(), debian, &format!("{SOURCE}{series}"), entry))
 }
 
-fn build(scratch: &Path, debian: &Debian, entry: &Path) -> Result<()> {
-    debian.unpack(Suite::TrixieBackports, PACKAGE, scratch)?;
+fn build(scratch: &Path, debian: &Debian, package: &str, entry: &Path) -> Result<()> {
+    debian.unpack(Suite::TrixieBackports, package, scratch)?;
     pmucheck::output::note(format_args!("lab: building Linux's selftests, once"));
-    let parts = ["Makefile", "scripts", "include", "arch/x86", "tools"].map(|part| format!("{PACKAGE}/{part}"));
+    let parts = ["Makefile", "scripts", "include", "arch/x86", "tools"].map(|part| format!("{package}/{part}"));
     tool::output(
-        Command::new("tar").args(["-xf", &format!("usr/src/{PACKAGE}.tar.xz")]).args(parts).current_dir(scratch),
+        Command::new("tar").args(["-xf", &format!("usr/src/{package}.tar.xz")]).args(parts).current_dir(scratch),
     )?;
-    let tree = scratch.join(PACKAGE);
+    let tree = scratch.join(package);
     tool::output(tool::make().arg("headers").current_dir(&tree))?;
     let tests = tree.join("tools/testing/selftests/kvm");
     let built = TESTS.map(|test| tests.join("x86").join(test));

@@ -1,5 +1,6 @@
 //! Finds an unpacked vmlinux, and KVM's modules, in whatever `--kernel` names.
 
+mod series;
 mod unpack;
 
 use std::fs;
@@ -8,35 +9,19 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use object::{Object, ObjectSection};
 use pmucheck_profiles::Vendor;
+pub use series::Series;
 pub use unpack::vmlinux;
 use walkdir::{DirEntry, WalkDir};
 
 use crate::cache::{self, Cache};
-use crate::debian::{self, Debian, Suite};
-
-/// One of Debian's kernel series.
-pub struct Series {
-    name: &'static str,
-    suite: Suite,
-    /// A package's name is its kind, these two, and a release number between them.
-    around_release: (&'static str, &'static str),
-    kinds: &'static [&'static str],
-    compressor: &'static str,
-}
-
-#[rustfmt::skip]
-const SERIES: &[Series] = &[
-    Series { name: "6.1", suite: Suite::Bookworm, around_release: ("6.1.0-", "-amd64"), kinds: &["linux-image"], compressor: "xz" },
-    Series { name: "6.12", suite: Suite::Bookworm, around_release: ("6.12.", "+deb12-amd64"), kinds: &["linux-image"], compressor: "zstd" },
-    Series { name: "7.3", suite: Suite::TrixieBackports, around_release: ("7.3.", "+deb13-amd64"), kinds: &["linux-binary", "linux-modules"], compressor: "zstd" },
-];
+use crate::debian::Debian;
 
 /// The start of the names of unpacked packages in the cache, and how many are kept.
 const PACKAGES: &str = "package";
 const PACKAGES_KEPT: usize = 8;
 
 pub enum Source {
-    Debian(&'static Series),
+    Debian(Series),
     /// A build tree, or a folder that holds an installed kernel.
     Folder(PathBuf),
     /// Packages that together hold a kernel and its modules, or a kernel image alone.
@@ -57,36 +42,40 @@ pub struct Module {
 }
 
 impl Source {
-    pub fn named(names: &[PathBuf]) -> Result<Self> {
+    /// `None` if there are no `names`.
+    pub fn named(names: &[PathBuf]) -> Result<Option<Self>> {
+        if names.is_empty() {
+            return Ok(None);
+        }
         if let [name] = names {
-            if let Some(series) = SERIES.iter().find(|series| name == Path::new(series.name)) {
-                return Ok(Self::Debian(series));
+            if let Some(series) = Series::named(name) {
+                return Ok(Some(Self::Debian(series)));
             } else if name.is_dir() {
-                return Ok(Self::Folder(name.clone()));
+                return Ok(Some(Self::Folder(name.clone())));
             }
         }
         if let Some(name) = names.iter().find(|name| !name.is_file()) {
-            let series: Vec<_> = SERIES.iter().map(|series| series.name).collect();
-            bail!("--kernel {}: give one of {}, a build tree, or packages", name.display(), series.join(", "));
+            bail!("--kernel {}: give a series such as 6.12, a build tree, or packages", name.display());
         }
-        Ok(Self::Files(names.iter().map(fs::canonicalize).collect::<Result<_, _>>()?))
+        Ok(Some(Self::Files(names.iter().map(fs::canonicalize).collect::<Result<_, _>>()?)))
     }
 
     /// The programs that are needed for what `cache` does not hold yet.
     pub fn tools(&self, cache: &Cache) -> Vec<&'static str> {
         match self {
             _ if cache.has(&self.key()) => Vec::new(),
-            Self::Debian(series) => [debian::TOOLS, &[series.compressor]].concat(),
+            Self::Debian(series) => series.tools(),
             Self::Folder(_) => Vec::new(),
             Self::Files(files) => files.iter().flat_map(|file| unpack::tools(file)).copied().collect(),
         }
     }
 
     fn key(&self) -> String {
-        let Self::Files(files) = self else {
-            return format!("kernel-{}", if let Self::Debian(series) = self { series.name } else { "folder" });
-        };
-        cache::key(PACKAGES, files.iter().map(|file| cache::stamp(file)).collect::<Vec<_>>())
+        match self {
+            Self::Debian(series) => series.key(),
+            Self::Folder(_) => "kernel-folder".to_owned(),
+            Self::Files(files) => cache::key(PACKAGES, files.iter().map(|file| cache::stamp(file)).collect::<Vec<_>>()),
+        }
     }
 
     /// A folder is read anew each time, so that a rebuilt kernel is never missed.
@@ -106,14 +95,6 @@ impl Source {
         };
         let contents = Contents::of(&folder)?;
         Ok(Kernel { modules: contents.modules_for(vendor)?, image: contents.image })
-    }
-}
-
-impl Series {
-    fn unpack(&self, debian: &Debian, folder: &Path) -> Result<()> {
-        let (before, after) = self.around_release;
-        let first = debian.newest(self.suite, &format!("{}-{before}", self.kinds[0]), after)?;
-        self.kinds.iter().try_for_each(|kind| debian.unpack(self.suite, &first.replace(self.kinds[0], kind), folder))
     }
 }
 
