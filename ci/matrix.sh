@@ -16,7 +16,8 @@ lab=${LAB:-$target/release/pmucheck-lab}
 runs=${MATRIX_RUNS:-$target/matrix/$(cksum <"$lab" | cut -d ' ' -f 1)}
 mkdir -p "$runs"
 
-newest=7.3
+# Linux 7.3, or what stands in for it once Debian has dropped that.
+newest=$("$lab" --which-kernel)
 read -ra kernels <<<"${KERNELS:-$newest 6.12}"
 read -ra seeds <<<"${SEEDS:-1 2 3}"
 read -ra tiers <<<"${TIERS:-quick default}"
@@ -96,7 +97,7 @@ cell() {
 mapfile -t cpus < <(profiles | awk '!seen[$0]++')
 case ${1:-} in
     --table) list="" ;;
-    --short) cpus=(zen4 haswell) seeds=(1) tiers=(quick) list=$'7.3 zen4 quick\n7.3 haswell quick\n6.12 haswell quick' ;;
+    --short) cpus=(zen4 haswell) seeds=(1) tiers=(quick) list=$(printf '%s quick\n' "$newest zen4" "$newest haswell" "6.12 haswell") ;;
     "") list=$(hosts "${cpus[@]}") ;;
     *)
         for cpu in "$@"; do

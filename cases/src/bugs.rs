@@ -239,7 +239,7 @@ bugs! {
     /// reprogram_counter does not look for the wrap. Zen's NMI can be that late.
     LATE_OVERFLOW_DROPPED = Bug("late-overflow-dropped").on(AMD_PERF_BASED).since(Linux(6, 12))
         .witness("Linux's own driver waits for a late NMI before it stops a counter (amd_pmu_wait_on_overflow)")
-        .shown_by("overflow.one_interrupt_wherever_the_wrap_falls");
+        .shown_by("overflow.interrupt_leaves_count_alone");
 
     /// perf_put_guest_lvtpc gives LVTPC back to the host at each exit, without waiting for a PMI that is on its way.
     /// Zen's can be that late, and then reaches the host as an unknown NMI.

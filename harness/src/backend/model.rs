@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
+use pmucheck_guest::PmuMode;
+use pmucheck_guest::x86::Platform;
 use pmucheck_model::{Model, Options};
 use pmucheck_profiles::{Pmu, Profile};
 
@@ -11,7 +13,6 @@ use super::capacity::{self, Probed, Testimony};
 use crate::plan::Plan;
 use crate::result::{BackendKind, Host};
 use crate::run::{Backend, Execution, Runner, Runners};
-use pmucheck_guest::x86::Platform;
 
 pub const DEFAULT_CPU: &str = "all-events";
 
@@ -49,20 +50,22 @@ pub fn open(cpu: &Pmu, profile: Option<&Profile>, options: Options) -> Backend {
 /// Plans that between them have a payload for every x86 case and a symptom of every bug, each with its profile's name.
 /// They are for showing cases, not for running them: they offer nested virtualization, which the model lacks.
 pub fn showcases() -> impl Iterator<Item = (&'static str, Plan)> {
-    let own =
-        [DEFAULT_CPU, "zen5", "ice-lake-sp", "haswell", "knights-landing", "k10", "none"].map(|name| (name, false));
-    let platform = |name, foreign_vmm| {
+    type Change = fn(&mut Platform);
+    let own = [DEFAULT_CPU, "zen5", "ice-lake-sp", "haswell", "knights-landing", "k10", "none", "nehalem"];
+    let changed: [(&str, &str, Change); 5] = [
+        ("zen4", "zen4, under a VMM", |platform| platform.foreign_vmm = true),
+        (DEFAULT_CPU, "all-events, under a VMM", |platform| platform.foreign_vmm = true),
+        ("zen5", "zen5, under a VMM that hides PerfCtrExtCore", |platform| {
+            (platform.foreign_vmm, platform.offer.amd.core_extension) = (true, false);
+        }),
+        ("zen4", "zen4, on the perf-based PMU", |platform| platform.kvm_mode = Some(PmuMode::PerfBased)),
+        ("zen4", "zen4, on the mediated PMU", |platform| platform.kvm_mode = Some(PmuMode::Mediated)),
+    ];
+    own.map(|name| (name, name, (|_| ()) as Change)).into_iter().chain(changed).map(|(name, title, change)| {
         let profile = Profile::load(name).expect("it is built in");
         let mut platform = Model::new(profile.x86().expect("it is for x86"), Options::default()).platform();
-        (platform.services.nested, platform.foreign_vmm) = (true, foreign_vmm);
-        platform
-    };
-    let whole = own.into_iter().chain([("zen4", true), (DEFAULT_CPU, true)]);
-    let whole = whole.map(move |(name, foreign_vmm)| (name, platform(name, foreign_vmm)));
-    let without_core_extension = std::iter::once_with(move || {
-        let mut platform = platform("zen5", true);
-        platform.offer.amd.core_extension = false;
-        ("zen5, less PerfCtrExtCore", platform)
-    });
-    whole.chain(without_core_extension).map(|(name, platform)| (name, Plan::x86(platform, None)))
+        platform.services.nested = true;
+        change(&mut platform);
+        (title, Plan::x86(platform, None))
+    })
 }
