@@ -47,7 +47,8 @@ run() {
     local seed name code
     for seed in "${seeds[@]}"; do
         name=$runs/$1_$2_$3_$seed
-        [[ ! -s $name.json ]] || continue
+        # 70 is a run that was interrupted or broke.
+        [[ ! -e $name.exit || $(<"$name.exit") == 70 ]] || continue
         code=0
         { time "$lab" --kernel "$1" --cpu "$2" --user --nmi-watchdog --no-forced-emulation --cpus 2 --noise "$seed" \
             -- run --tier "$3" --output "$name.json" || code=$?; } >"$name.log" 2>&1
