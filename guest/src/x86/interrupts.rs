@@ -29,7 +29,7 @@ impl Delivery {
 
 impl fmt::Display for Delivery {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(if *self == Self::Nmi { "NMIs" } else { "vectored interrupts" })
+        f.write_str(if *self == Self::Nmi { "NMIs" } else { "vectored PMIs" })
     }
 }
 

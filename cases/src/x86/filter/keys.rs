@@ -20,7 +20,8 @@ fn only_event_and_unit_mask_are_compared(pmu: &Pmu, g: &mut Guest) {
         Meter::each(pmu, g, countings.clone(), |g, meter, Counting { select, .. }| {
             let Count { value, tally, .. } = meter.window(g, |g| workload::loads(g, 20, true)).remove(0);
             let has_tsx_bit = select.in_tx_checkpointed();
-            let count = value.named(format_args!("the count of select {:#x} under {list} list", select.into_bits()));
+            let count =
+                value.named(format_args!("the count of event selector {:#x} under {list} list", select.into_bits()));
             if action == EventFilter::ALLOW {
                 count.expect_at_least(1, basis::EVENT_FILTER).bug_if(has_tsx_bit, &bugs::FILTER_KEY_HAS_TSX_BITS, 0);
             } else {

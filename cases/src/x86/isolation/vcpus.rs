@@ -57,7 +57,7 @@ fn overflow_stays_on_its_vcpu(pmu: &Pmu, g: &mut Guest) {
         g.accept_pmis(Delivery::Vector);
         overflow_once(g, meter);
         g.host().run(peer);
-        g.interrupts(Delivery::Vector).named("the interrupts on both vCPUs").expect_eq(1, basis::PER_VCPU);
+        g.interrupts(Delivery::Vector).named("the PMIs on both vCPUs").expect_eq(1, basis::PER_VCPU);
         take_status(pmu, g).expect_eq(counter.global_bit(), basis::PER_VCPU);
     });
 }

@@ -127,7 +127,7 @@ fn flags_among<'a>(g: &mut Guest, entries: impl Iterator<Item = &'a LbrEntry>, n
         g.load(rax, flag);
         g.asm(|a| a.shr(rax, 63).and_then(|()| a.add(esi, eax)));
     }
-    g.observe(rsi, format_args!("the mispredict flags in the records of {name}"), Shown::Count)
+    g.observe(rsi, format_args!("the mispredict flags in the LBR entries of {name}"), Shown::Count)
 }
 
 /// The mispredict flag is set for jumps that cannot be guessed, and clear for a plain loop. On Knights Landing it is

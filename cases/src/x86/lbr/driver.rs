@@ -145,7 +145,7 @@ impl LbrDriver {
         let depth = usize::from(self.depth);
         if let Some(marked) = &self.marked_top {
             let rise = g.rdmsr(msr::LBR_TOS).since(marked).masked(depth as u64 - 1);
-            return rise.named("the number of new records, by LBR_TOS").expect_eq((count % depth) as u64, basis);
+            return rise.named("the number of new LBR entries, by LBR_TOS").expect_eq((count % depth) as u64, basis);
         }
         g.asm(|a| a.xor(esi, esi));
         for index in 0..depth.min(count + 1) {
@@ -157,7 +157,7 @@ impl LbrDriver {
                 a.adc(esi, 0)
             });
         }
-        g.observe(rsi, "the number of records", Shown::Count).expect_eq(count.min(depth) as u64, basis)
+        g.observe(rsi, "the number of LBR entries", Shown::Count).expect_eq(count.min(depth) as u64, basis)
     }
 
     /// Expects that the LBR entries since the mark are those of `taken`, which has the oldest first. Sets a new mark.
@@ -178,8 +178,8 @@ impl LbrDriver {
 
     fn read(&self, g: &mut Guest, top: Option<&Value>, age: u32) -> LbrEntry {
         let name = |part: &str| match age {
-            0 => format!("the {part} of the newest record"),
-            _ => format!("the {part} of the record {age} before the newest"),
+            0 => format!("the {part} of the newest LBR entry"),
+            _ => format!("the {part} of the LBR entry {age} before the newest"),
         };
         match top {
             Some(top) => {

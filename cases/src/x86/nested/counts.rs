@@ -38,7 +38,7 @@ fn counts_across_exits(pmu: &Pmu, g: &mut Guest) {
     Meter::each_round(pmu, g, exact_countings(pmu), |g, meter| {
         start_once_in_l2(g, &l1, meter);
         let mut measure = |g: &mut Guest, l2_passes, l1_passes| {
-            g.context(format_args!("with {l2_passes} passes in the inner guest and {l1_passes} outside it"));
+            g.context(format_args!("with {l2_passes} passes in L2 and {l1_passes} in L1"));
             let counts = meter.measure(g, |g| {
                 g.repeat(TRIPS, |g| {
                     l1.run(g, |g| workload::spin_both_ways(g, 2, l2_passes));

@@ -175,11 +175,11 @@ fn global_ctrl_carries_over(pmu: &Pmu, g: &mut Guest) {
             let [first, second] = if on { ["started", "stopped"] } else { ["stopped", "started"] };
             switch(g, on);
             l1.run(g, |g| {
-                g.context(format_args!("in the inner guest, {first} by its hypervisor"));
+                g.context(format_args!("in L2, {first} by L1"));
                 expect(g, on);
                 switch(g, !on);
             });
-            g.context(format_args!("in the hypervisor, {second} by the inner guest"));
+            g.context(format_args!("in L1, {second} by L2"));
             expect(g, !on);
         }
         meter.stop(g);

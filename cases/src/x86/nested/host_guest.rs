@@ -73,7 +73,7 @@ fn host_guest_bits_follow_mode(pmu: &Pmu, g: &mut Guest) {
     expect(g, "before SVM is on", Mode::SvmOff);
     g.set_svm_enable(true);
     expect(g, "before the first VMRUN", Mode::Host);
-    L1::start(g).run(g, |g| expect(g, "in the inner guest", Mode::Guest));
+    L1::start(g).run(g, |g| expect(g, "in L2", Mode::Guest));
     expect(g, "after #VMEXIT", Mode::Host);
     g.set_svm_enable(false);
     expect(g, "with SVM off again", Mode::SvmOff);
@@ -135,8 +135,8 @@ fn host_guest_bits_change_while_counting(pmu: &Pmu, g: &mut Guest) {
             expect_mode(g, &[counting], mode);
         }
     };
-    rewrite(g, "in the hypervisor", Mode::Host);
-    l1.run(g, |g| rewrite(g, "in the inner guest", Mode::Guest));
+    rewrite(g, "in L1", Mode::Host);
+    l1.run(g, |g| rewrite(g, "in L2", Mode::Guest));
 }
 
 /// The host's event filter stops a counter whatever the bits and the level, and lifting it starts only those that the
@@ -155,11 +155,11 @@ fn host_guest_bits_obey_filter(pmu: &Pmu, g: &mut Guest) {
         }
     };
     filter(g, EventFilter::DENY);
-    expect_still(g, "hypervisor");
-    l1.run(g, |g| expect_still(g, "inner guest"));
+    expect_still(g, "L1");
+    l1.run(g, |g| expect_still(g, "L2"));
     filter(g, EventFilter::ALLOW);
-    g.context("allowed, in the hypervisor");
+    g.context("allowed, in L1");
     expect_mode(g, &meter.countings, Mode::Host);
-    g.context("allowed, in the inner guest");
+    g.context("allowed, in L2");
     l1.run(g, |g| expect_mode(g, &meter.countings, Mode::Guest));
 }

@@ -28,13 +28,13 @@ fn msrs_are_shared(pmu: &Pmu, g: &mut Guest) {
         }
     };
     for zero in [false, true] {
-        g.context("in the inner guest, after its hypervisor's write");
+        g.context("in L2, after L1's write");
         write(g, zero);
         l1.run(g, |g| {
             expect(g, zero);
             write(g, !zero);
         });
-        g.context("in the hypervisor, after the inner guest's write");
+        g.context("in L1, after L2's write");
         expect(g, !zero);
     }
 }

@@ -39,9 +39,9 @@ fn overflow_interrupts_inner_guest(pmu: &Pmu, g: &mut Guest) {
         l1.run(g, |g| {
             g.set_interrupt_flag(true);
             overflow_once(g, meter);
-            g.interrupts(delivery).named("the interrupts in the inner guest").expect_eq(1, INTERRUPTS);
+            g.interrupts(delivery).named("the PMIs in L2").expect_eq(1, INTERRUPTS);
         });
-        interrupts_by_now(g, delivery).named("the interrupts at both levels").expect_eq(1, INTERRUPTS);
+        interrupts_by_now(g, delivery).named("the PMIs at both levels").expect_eq(1, INTERRUPTS);
     });
 }
 

@@ -55,7 +55,7 @@ fn interrupt_bit_changes_while_running(pmu: &Pmu, g: &mut Guest) {
             wait_for_skid(g);
             g.wrmsr(control, off);
         });
-        let name = format_args!("the interrupts after INT was changed to {}", u8::from(wanted));
+        let name = format_args!("the PMIs after INT was changed to {}", u8::from(wanted));
         g.interrupts(Delivery::Vector).since(&before).named(name).expect_eq(wanted.into(), basis::OVERFLOW);
     });
 }

@@ -192,5 +192,5 @@ fn take_overflow(pmu: &Pmu, g: &mut Guest, counter: Counter) -> Value {
     g.write_lvtpc(Delivery::Vector.lvtpc());
     let interrupts = g.interrupts(Delivery::Vector).since(&before);
     let status = g.scaled(&interrupts, counter.global_bit() as i32, 0).shown_as(Shown::Bits(Some(Global::LAYOUT)));
-    status.named("the overflows, going by their interrupts")
+    status.named("the overflows, going by their PMIs")
 }

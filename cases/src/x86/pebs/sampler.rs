@@ -106,7 +106,11 @@ impl<'a> Sampler<'a> {
 
     /// The word at `offset` in a record. The first record is number 0.
     pub fn field(&self, g: &mut Guest, record: u64, offset: u64, name: &str) -> Value {
-        g.observe_memory(self.record_at(record) + offset, format_args!("{name} of record {record}"), Shown::Bits(None))
+        g.observe_memory(
+            self.record_at(record) + offset,
+            format_args!("{name} of PEBS record {record}"),
+            Shown::Bits(None),
+        )
     }
 
     /// How far the index has moved.

@@ -76,7 +76,7 @@ fn threshold_interrupt(pmu: &Pmu, g: &mut Guest) {
     let before = g.interrupts(Delivery::Vector);
     sampler.meter.start(g);
     for (branches, records, interrupts) in [(enough_for(2), 2, 0), (PERIOD, 3, 1)] {
-        g.context(format_args!("after {records} records with a threshold of 3"));
+        g.context(format_args!("after {records} PEBS records with a threshold of 3"));
         let earlier = g.pmis_so_far();
         workload::spin(g, branches);
         sampler.expect_records(g, records);

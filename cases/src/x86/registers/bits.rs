@@ -150,7 +150,7 @@ fn amd_global_control_bits(pmu: &Pmu, g: &mut Guest) {
     for value in (0..64).map(|bit| 1 << bit).chain([u64::MAX, 0]) {
         let basis = if value & !defined == 0 { basis::GLOBAL_REGISTERS } else { basis::RESERVED_DROPPED };
         g.try_wrmsr(msr::AMD_GLOBAL_CTL, value).expect_none(basis);
-        let read = g.rdmsr(msr::AMD_GLOBAL_CTL).named(format_args!("the global control after a write of {value:#x}"));
+        let read = g.rdmsr(msr::AMD_GLOBAL_CTL).named(format_args!("PERF_GLOBAL_CTRL after a write of {value:#x}"));
         read.expect_eq(value & defined, basis);
     }
 }

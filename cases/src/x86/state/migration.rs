@@ -60,14 +60,14 @@ fn armed_counters_overflow_after_migration(pmu: &Pmu, g: &mut Guest) {
             wait_for_stray_pmi(g);
             g.interrupts(Delivery::Vector)
                 .since(&before)
-                .named("the interrupts on arrival")
+                .named("the PMIs on arrival")
                 .expect_eq(0, basis::SAVE_AND_RESTORE);
             workload::spin(g, 5_000);
             wait_for_skid(g);
         });
         g.interrupts(Delivery::Vector)
             .since(&before)
-            .named("the interrupts after the wrap")
+            .named("the PMIs after the wrap")
             .expect_eq(1, basis::SAVE_AND_RESTORE)
             .bug_if(!pmu.is_intel(), &bugs::AMD_WRITE_KEEPS_PERIOD, 0);
     });

@@ -68,7 +68,7 @@ impl L1 {
     pub fn run<'a>(&self, g: &mut Guest<'a>, body: impl FnOnce(&mut Guest<'a>)) -> Tally {
         let in_l2 = self.round_trip(g, body);
         g.native_asm(|a| a.xor(FAULT, FAULT));
-        self.observe_ending(g, "the run of the inner guest").expect(L2Ending::Completed, ENTRY_AND_EXIT);
+        self.observe_ending(g, "the run of L2").expect(L2Ending::Completed, ENTRY_AND_EXIT);
         in_l2
     }
 
