@@ -23,6 +23,7 @@ fn blank(variant: &Variant, status: Status) -> CaseResult {
         checks: 0,
         needs_pmu: variant.case.needs_pmu,
         absent: None,
+        second_run: false,
         timed_out: false,
         reason: None,
         misses: Vec::new(),

@@ -142,7 +142,7 @@ impl Plan {
             GapKind::NoCounting => true,
             _ if choice.filters.is_empty() => true,
             GapKind::NotOffered => is_asked(&gap.key),
-            GapKind::Withheld | GapKind::Unknown => !name_variants(&choice.filters),
+            GapKind::Withheld | GapKind::Unknown | GapKind::SecondRun => !name_variants(&choice.filters),
         };
         self.gaps.iter().filter(bears).cloned()
     }

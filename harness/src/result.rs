@@ -115,6 +115,8 @@ pub enum GapKind {
     Withheld,
     /// Something that the CPU enumerates and no case checks. It fails a strict run, unless a baseline accepts it.
     Unknown,
+    /// Variants that passed only when they ran again. It fails a strict run, unless a baseline accepts it.
+    SecondRun,
 }
 
 impl GapKind {
@@ -202,6 +204,9 @@ pub struct CaseResult {
     /// What the case found cleanly absent. It passed, but did not see that feature work.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub absent: Option<String>,
+    /// Counts were far too high at first, and this is the result of a second run.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub second_run: bool,
     /// The guest hung.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub timed_out: bool,

@@ -171,6 +171,7 @@ impl Backend {
         results.not_verified.extend(self.plan.not_verified.iter().cloned());
         let needs_pmu = results.list.iter().any(|result| result.needs_pmu);
         results.gaps.extend(self.plan.gaps_in(&request.choice, needs_pmu));
+        results.gaps.extend(smi::account_for(&mut results.list, started.elapsed()));
         results.not_verified.extend(self.plan.kernel.and_then(Kernel::caveat));
         let kernel_warnings = log.map_or(Ok(Vec::new()), |log| log?.new_warnings()).unwrap_or_else(|error| {
             results.not_verified.insert(format!("that the kernel logged no warning: {error:#}"));
@@ -284,9 +285,7 @@ pub fn run_one(runner: &mut dyn Runner, plan: &Plan, variant: &Variant, payload:
         Ok(run) => judge::judge(plan, variant, payload, &run),
         Err(reason) => judge::without_run(variant, Status::Error, reason),
     };
-    if is_repeated && result.status <= Status::Known {
-        result.reason.get_or_insert_with(|| smi::SECOND_RUN.to_owned());
-    }
+    result.second_run = is_repeated;
     if result.status == Status::Fail
         && let Some(disturbance) = runner.disturbance()
     {

@@ -1,17 +1,36 @@
 //! Tells a count that an SMI may have raised from one that is wrong.
 //!
 //! Intel's counters count an SMI's handler unless `freeze_on_smi` is set, and an ordinary user cannot find out whether
-//! there was one. SMIs are far too rare to hit the same payload twice, so a second run settles it.
+//! there was one. SMIs are far too rare to hit the same payload twice, so the payload runs again. An
+//! occasional leak of the host's work looks the same, so each second run is reported, and there may be only a few.
+
+use std::time::Duration;
 
 use pmucheck_cases::{Payload, Target};
 use pmucheck_guest::{Ending, Expectation, Run, Shown};
 
 use crate::plan::Plan;
+use crate::result::{CaseResult, Gap, GapKind, Status};
 
 /// A smaller excess is never put down to an SMI: that is what a mistake in KVM's own counting looks like.
 const SHORTEST_HANDLER: u64 = 100;
 
-pub const SECOND_RUN: &str = "this is a second run: in the first, counts were too high by as much as an SMI adds";
+/// What the servers with the most SMIs have. Most of those miss every window.
+const MOST_EACH_SECOND: u64 = 2;
+
+/// The gap that the variants leave which passed only at their second run. If they are more than SMIs can account for in
+/// `elapsed`, they fail instead.
+pub fn account_for(results: &mut [CaseResult], elapsed: Duration) -> Option<Gap> {
+    let excused = results.iter_mut().filter(|result| result.second_run && result.status <= Status::Known);
+    let excused: Vec<_> = excused.collect();
+    if excused.len() as u64 > MOST_EACH_SECOND * (elapsed.as_secs() + 1) {
+        let reason = "counts were far too high in one of two runs, and in more variants than SMIs can explain";
+        excused.into_iter().for_each(|result| (result.status, result.reason) = (Status::Fail, Some(reason.to_owned())));
+        return None;
+    }
+    let ids: Vec<_> = excused.iter().map(|result| result.id.as_str()).collect();
+    if ids.is_empty() { None } else { Some(Gap::new(GapKind::SecondRun, "second_run", ids.join(", "))) }
+}
 
 /// Whether `run` has misses that are no recognised bug's, and each of them is a count that is far too high.
 pub fn may_explain(plan: &Plan, payload: &Payload, run: &Run) -> bool {
@@ -36,6 +55,19 @@ mod tests {
     use pmucheck_profiles::Counter;
 
     use super::*;
+
+    #[test]
+    fn a_few_second_runs_are_a_gap_and_more_are_failures() {
+        let repeated = r#"{"id": "a.b.c", "status": "pass", "checks": 1, "needs_pmu": true, "second_run": true}"#;
+        let account = |count| {
+            let mut results = vec![serde_json::from_str(repeated).unwrap(); count];
+            let gap = account_for(&mut results, Duration::from_millis(300));
+            (gap.map(|gap| gap.kind), results.iter().map(|result: &CaseResult| result.status).max())
+        };
+        assert_eq!(account(0), (None, None));
+        assert_eq!(account(2), (Some(GapKind::SecondRun), Some(Status::Pass)));
+        assert_eq!(account(3), (None, Some(Status::Fail)));
+    }
 
     #[test]
     fn only_a_large_excess_on_a_counter_can_be_an_smi() {

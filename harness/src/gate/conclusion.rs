@@ -40,6 +40,7 @@ impl Verdict<'_> {
         for (kind, heading) in [
             (GapKind::NotOffered, "Events not offered"),
             (GapKind::Withheld, "Withheld"),
+            (GapKind::SecondRun, "Too high at first, as after an SMI"),
             (GapKind::Unknown, "Not checked by any case"),
         ] {
             reason.extend(listed(&self.report.gaps, kind).map(|list| format!(". {heading}: {list}")));

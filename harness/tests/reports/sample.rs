@@ -39,6 +39,7 @@ pub fn pass(id: &str) -> CaseResult {
         checks: 4,
         needs_pmu: true,
         absent: None,
+        second_run: false,
         timed_out: false,
         reason: None,
         misses: Vec::new(),

@@ -30,7 +30,7 @@ impl Cell {
         match gap.kind {
             GapKind::NotOffered | GapKind::Withheld => Self::new(Answer::Withheld, &gap.what),
             GapKind::Unknown => Self::new(Answer::NotChecked, "no case checks it"),
-            GapKind::NoAccess | GapKind::NoCounting => Self::new(Answer::NotChecked, &gap.what),
+            GapKind::NoAccess | GapKind::NoCounting | GapKind::SecondRun => Self::new(Answer::NotChecked, &gap.what),
         }
     }
 }

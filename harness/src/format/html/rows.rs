@@ -168,7 +168,7 @@ fn has_a_row(report: &Report, gap: &Gap) -> bool {
         (GapKind::Withheld, key) => GENERAL_GAPS.contains(&key) || FEATURES.iter().any(|it| it.gaps.contains(&key)),
         (GapKind::Unknown, _) => false,
         // These are about no one feature. The verdict names them.
-        (GapKind::NoAccess | GapKind::NoCounting, _) => true,
+        (GapKind::NoAccess | GapKind::NoCounting | GapKind::SecondRun, _) => true,
     }
 }
 
