@@ -66,6 +66,15 @@ fn a_feature_works_only_if_it_was_seen_to(#[case] report: Report, #[case] answer
     assert_eq!(answers(&page(&[report]), "LBR"), [answer]);
 }
 
+#[rstest]
+#[case("isolation.host_work_is_not_counted.base", "Isolation from host and other vCPUs")]
+#[case("pebs.registers_take_valid_values.base", "PEBS")]
+#[case("lbr.depth_register.base", "LBR")]
+fn a_case_that_never_sees_its_feature_at_work_can_only_fail_it(#[case] id: &str, #[case] feature: &str) {
+    let page = page(&[run([pass(id)]), run([fail(id, [miss("top", None)])])]);
+    assert_eq!(answers(&page, feature), ["not checked", "fails"]);
+}
+
 #[test]
 fn a_failure_that_the_baseline_accepts_still_fails() {
     let report = run([fail(LBR, [miss("top", None)])]);

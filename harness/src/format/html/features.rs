@@ -41,6 +41,16 @@ impl Feature {
 /// The one event whose case also passes where what it counts is absent.
 pub(super) const OPTIONAL_EVENT: &str = "events.lbr_inserts";
 
+/// The cases that can pass without their feature at work, as by touching only its registers. They can still fail it.
+pub(super) const NO_WITNESSES: [&str; 5] = [
+    // With no host, it sees only a halt.
+    "isolation.host_work_is_not_counted",
+    "lbr.control_reserved_bits",
+    "lbr.depth_register",
+    "nested.global_ctrl_loads_without_pmu",
+    "pebs.registers_take_valid_values",
+];
+
 pub(super) const FEATURES: &[Feature] = &[
     feature("Overflow and PMIs", &["overflow"]),
     feature("Counting by ring", &["rings"]),
@@ -109,7 +119,7 @@ fn each_case_is_an_event_or_has_one_feature_and_each_feature_names_only_cases() 
     for case in &cases {
         assert_eq!(FEATURES.iter().filter(|feature| feature.has(case)).count(), usize::from(!is_event(case)), "{case}");
     }
-    for name in FEATURES.iter().flat_map(|feature| feature.cases).chain([&OPTIONAL_EVENT]) {
+    for name in FEATURES.iter().flat_map(|feature| feature.cases).chain([&OPTIONAL_EVENT]).chain(&NO_WITNESSES) {
         assert!(cases.iter().any(|case| selects(name, case)), "{name}");
     }
 }

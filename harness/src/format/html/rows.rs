@@ -7,7 +7,7 @@ use pmucheck_profiles::{Counter, set_bits};
 
 use super::cell::{Answer, Cell, Evidence};
 use super::cpu;
-use super::features::{FEATURES, Feature, OPTIONAL_EVENT, is_event};
+use super::features::{FEATURES, Feature, NO_WITNESSES, OPTIONAL_EVENT, is_event};
 use super::run::Run;
 use crate::backend::capacity::CROWDED;
 use crate::result::{AskedAndOffered, CaseResult, Gap, GapKind, Report, Status};
@@ -155,7 +155,9 @@ fn feature(run: &Run, feature: &Feature) -> Option<Cell> {
     let present = cases.iter().filter_map(|case| run.cases.get(case));
     let ran = present.clone().filter(|results| results.iter().any(|result| result.was_checked())).count();
     let extent = if cases.len() > 1 { format!("{ran} of {} cases ran", cases.len()) } else { String::new() };
-    let evidence = Evidence { results: whole(present.flatten().copied()), withheld, is_optional: feature.is_optional };
+    let mut results = whole(present.flatten().copied());
+    results.retain(|(result, status)| *status != Status::Pass || !NO_WITNESSES.contains(&result.case()));
+    let evidence = Evidence { results, withheld, is_optional: feature.is_optional };
     Some(evidence.weigh(run.report, extent))
 }
 
