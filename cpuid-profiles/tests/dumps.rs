@@ -137,6 +137,17 @@ fn printk(cpu: &[Line]) -> String {
     })
 }
 
+fn kvm_entries(cpu: &[Line]) -> String {
+    lines(cpu, |leaf, subleaf, [a, b, c, d]| {
+        format!("function={leaf:#x} index={subleaf} flags=0x1 eax={a:#x} ebx={b:#x} ecx={c:#x} edx={d:#x}")
+    })
+}
+
+fn coloured(cpu: &[Line]) -> String {
+    let body: String = raw(cpu).lines().map(|line| format!("\x1b[32m{}\x1b[0m\n", line.trim())).collect();
+    format!("noise \x1b]\n{body}")
+}
+
 fn vmware(cpu: &[Line], label: &str) -> String {
     lines(cpu, |leaf, subleaf, [a, b, c, d]| {
         let registers = format!("{a:#010x} {b:#010x} {c:#010x} {d:#010x}");
@@ -191,6 +202,11 @@ fn every_format_gives_the_pmu_also_from_a_mail(
     assert_eq!(import(&text), Ok(pmu(name)));
     let quoted: String = text.lines().map(|line| format!("> > {line}\r\n")).collect();
     assert_eq!(import(&format!("About CPUID 000D06D1, you wrote:\r\n{quoted}\r\n-- \r\nThanks")), Ok(pmu(name)));
+}
+
+#[rstest]
+fn flags_and_colours_are_no_part_of_a_leaf(#[values(kvm_entries, coloured)] write: Writer) {
+    assert_eq!(import(&write(&cpu("clearwater-forest", 0))), Ok(pmu("clearwater-forest")));
 }
 
 #[test]
@@ -313,6 +329,22 @@ fn a_serial_log_is_read_with_its_capabilities(#[case] msr: &str) {
     let profile = Dump::parse(&log).unwrap().profile(None).unwrap();
     assert_eq!(profile.x86().unwrap().capabilities, Some(0x2000.into()));
     assert!(profile.inferred.is_empty());
+}
+
+#[rstest]
+#[case::two_cpus("skylake-sp", "")]
+#[case::two_values("haswell", "msr 0x345: 0x0000000000000005\n")]
+fn one_cpus_capabilities_are_not_given_to_another(#[case] name: &str, #[case] msr: &str) {
+    let text = raw(&cpu("haswell", 0)) + "msr 0x345: 0x0000000000002000\n" + &raw(&cpu(name, 0)) + msr;
+    let profile = Dump::parse(&text).unwrap().cores.pop().unwrap().profile;
+    assert_eq!(profile.x86(), Ok(&pmu(name)));
+    assert!(profile.inferred[0].starts_with("[capabilities]"));
+}
+
+#[rstest]
+fn capabilities_are_inferred_from_the_same_kind_of_core(#[values("panther-lake-p", "panther-lake-e")] name: &str) {
+    let profile = Dump::parse(&raw(&cpu(name, 0))).unwrap().profile(None).unwrap();
+    assert!(profile.inferred[0].ends_with(name), "{:?}", profile.inferred);
 }
 
 #[test]

@@ -40,6 +40,7 @@ const FABRIC: &str = "Unit=DFPMC; EventCode=0xd1f";
 #[case::linux_joins_both_masks("clearwater-forest", "EventCode=0x24; UMask=0x17f", 0x100_0000_7f24)]
 #[case::nova_lake("all-events", "EventCode=0xc0; Offmodule=0; CounterType=PGMABLE; ProgrammingRestriction=None", 0xc0)]
 #[case::unknown_but_blank("haswell", "EventCode=0x3c; One=0; Two=0x00,0x00; Three=; Four=null", 0x3c)]
+#[case::known_but_empty("haswell", "EventCode=0x3c; UMaskExt=; MSRIndex=; MSRValue=", 0x3c)]
 #[case::amd_core("zen2", "EventCode=0x28a; UMask=0x01; BriefDescript6ion=misspelt", 0x2_0000_018a)]
 #[case::zen4_l3("zen4", &format!("{L3}; EnAllCores=0x1; EnAllSlices=0x1; SliceId=0x3; ThreadMask=0x3"), 0x0303_c000_0000_3fad)]
 #[case::narrow_fabric("zen2", "Unit=DFPMC; EventCode=0x3d1f; UMask=0x3e", 0x1800_000d_0000_3e1f)]
@@ -133,6 +134,14 @@ fn needs_are_named_and_checked_against_the_pmu() {
     let offered = |name| needs.iter().map(|need| need.is_offered_by(&pmu(name))).collect::<Vec<_>>();
     assert_eq!(offered("haswell"), [false, false, false, true]);
     assert_eq!(offered("clearwater-forest"), [false, true, true, false]);
+}
+
+#[rstest]
+#[case("EventCode=", "not a number")]
+#[case("EventCode=1; UMask=1,2,4; Counter=0,1; ProgrammingRestriction=MSRIndex-UMask-Counter", "too few counters")]
+fn what_a_file_leaves_open_is_not_guessed(#[case] fields: &str, #[case] reason: &str) {
+    let error = file(&pmu("haswell"), fields).find("x").unwrap_err().to_string();
+    assert!(error.contains(reason), "{error}");
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::format::{Format, Leaf, USE_CPUID};
 use crate::cpuid::{self, EAX, EBX, InRange, LeafId, Registers};
+use crate::event_file::CoreKind;
 use crate::profile::BUILT_IN;
 use crate::profile::x86::raw_leaves;
 use crate::registers::PerfCapabilities;
@@ -149,7 +150,7 @@ impl Cpu {
             .extend(self.omitted.iter().map(|id| format!("[pmu]: leaf {id} is zero, as this tool leaves such out")));
         if recorded.is_none() && pmu.capabilities.is_some() && pmu.exists() {
             let (capabilities, basis) = likely_capabilities(&pmu, is_guest);
-            inferred.push(format!("[capabilities]: the dump does not record that MSR, so {basis}"));
+            inferred.push(format!("[capabilities]: the dump does not record that MSR for this CPU, so {basis}"));
             pmu = self.pmu(capabilities);
         }
         if is_guest && !pmu.is_intel() && !pmu.amd.core_extension {
@@ -174,12 +175,14 @@ impl Cpu {
 /// A value for IA32_PERF_CAPABILITIES, and what it rests on.
 fn likely_capabilities(pmu: &Pmu, is_guest: bool) -> (PerfCapabilities, String) {
     let model = |pmu: &Pmu| (pmu.vendor, pmu.signature.family(), pmu.signature.model());
-    let sibling = BUILT_IN.iter().find_map(|(name, text)| {
+    let siblings = BUILT_IN.iter().filter_map(|(name, text)| {
         let profile = Profile::from_toml(name, text).ok()?;
-        Some((name, profile.x86().ok().filter(|known| model(known) == model(pmu))?.capabilities?))
+        let known = profile.x86().ok().filter(|known| model(known) == model(pmu))?;
+        Some((name, known.capabilities?, CoreKind::of(known)))
     });
-    match sibling {
-        Some((name, capabilities)) if !is_guest => (capabilities, format!("it is as in the profile {name}")),
+    // A hybrid CPU's kinds of core have one model number.
+    match siblings.min_by_key(|(.., kind)| *kind != CoreKind::of(pmu)) {
+        Some((name, capabilities, _)) if !is_guest => (capabilities, format!("it is as in the profile {name}")),
         // KVM offers full-width writes with version 2, and every part from version 4 has them.
         _ => {
             let full_width = is_guest || pmu.version >= 4;

@@ -94,7 +94,7 @@ pub(super) fn read(text: &str) -> Result<Option<Listing>> {
     listing.views.insert(String::new(), leaves.into_iter().map(leaf).collect());
     for register in &configuration.msr_modifiers {
         if number::<u32>(&register.addr)? == msr::PERF_CAPABILITIES.0 {
-            listing.capabilities = Some(number(&register.bitmap)?);
+            listing.capabilities.insert(number(&register.bitmap)?);
         }
     }
     Ok(Some(listing))

@@ -1,5 +1,7 @@
 //! Which tool wrote a text, and what the readers yield.
 
+use std::collections::BTreeSet;
+
 use crate::cpuid::Registers;
 
 /// The tool behind a dump. Its lines are read alike whichever it is.
@@ -60,7 +62,7 @@ pub struct Listing {
     /// The leaves in their order, under the name of whose they are, such as `guest` or `host`. It may be empty.
     pub views: indexmap::IndexMap<String, Vec<Leaf>>,
     /// IA32_PERF_CAPABILITIES.
-    pub capabilities: Option<u64>,
+    pub capabilities: BTreeSet<u64>,
 }
 
 pub const GUEST: &str = "guest";

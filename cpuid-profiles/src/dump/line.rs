@@ -97,6 +97,11 @@ pub fn find<'a>(words: &'a [&'a str]) -> Option<Found<'a>> {
 }
 
 fn index(head: &[&str]) -> Index {
+    // KVM's `kvm_cpuid_entry2` has its flags between the subleaf and the registers.
+    let head = match head {
+        [rest @ .., "flags", _] => rest,
+        _ => head,
+    };
     let mut backwards = head.iter().rev().copied().filter(|word| !LABELS.contains(word));
     let (last, before) = (backwards.next().unwrap_or_default(), backwards.next().unwrap_or_default());
     // libcpuid has arrays, with decimal indices.

@@ -134,6 +134,8 @@ fn without_leaf_0(lower: &str, listing: &Listing) -> Error {
 
 impl Dump {
     pub fn parse(text: &str) -> Result<Self> {
+        // A CI log's colours would stick to the numbers. Line by line, so that a stray escape swallows no more.
+        let text = &String::from_iter(text.split_inclusive('\n').flat_map(anstream::adapter::strip_str));
         let lower = text.to_ascii_lowercase();
         let (listing, format) = match firecracker::read(text)? {
             Some(listing) => (listing, Format::Firecracker),
@@ -156,8 +158,10 @@ impl Dump {
             return Err(unusable.pop().map_or_else(|| without_leaf_0(&lower, &listing), |(_, error)| error));
         };
         let has_views = !unusable.is_empty() || all.iter().any(|group| group.view != first.view);
-        // Nothing says whose MSR it is.
-        let capabilities = if has_views { None } else { listing.capabilities.map(PerfCapabilities::from) };
+        // Among several machines, kinds of core or values, nothing says whose MSR it is.
+        let is_plain = !has_views && all.len() == 1 && listing.capabilities.len() == 1;
+        let capabilities =
+            if is_plain { listing.capabilities.first().copied().map(PerfCapabilities::from) } else { None };
         let core = |group: &Group| {
             let name = group.name(&all, has_views);
             let mut profile = group.cpu.profile(format, capabilities, group.is_guest);

@@ -96,7 +96,7 @@ pub fn read(text: &str, lower: &str) -> Result<Listing> {
         let start = offset;
         offset += first.len();
         let mut words: Vec<_> = if first.len() > MAX_LINE_BYTES { continue } else { line::words(first).collect() };
-        scanner.listing.capabilities = scanner.listing.capabilities.or_else(|| line::capabilities(&words));
+        scanner.listing.capabilities.extend(line::capabilities(&words));
         if let [name @ .., "policy", _, "leaves", _, "msrs"] = &words[..] {
             scanner.policy = name.join("-");
         }

@@ -88,9 +88,14 @@ fn is_blank(text: &str) -> bool {
         || numbers("", text).is_ok_and(|values| values.iter().all(|&value| value == 0))
 }
 
+/// A field that is left empty is as one that is left out.
+fn or_zero(text: Option<&str>) -> &str {
+    text.filter(|text| !text.is_empty()).unwrap_or("0")
+}
+
 fn second_msrs(entry: &Entry) -> Result<Vec<Msr>> {
     let msr = |index: u64| u32::try_from(index).map(Msr).or_else(|_| refuse!("MSRIndex {index:#x} is no MSR"));
-    numbers("MSRIndex", entry.get("MSRIndex").unwrap_or("0"))?.into_iter().map(msr).collect()
+    numbers("MSRIndex", or_zero(entry.get("MSRIndex")))?.into_iter().map(msr).collect()
 }
 
 pub struct Encoder<'a> {
@@ -118,6 +123,9 @@ impl Encoder<'_> {
             None | Some("MSRIndex-UMask") => {}
             Some(blank) if is_blank(blank) => {}
             Some("MSRIndex-UMask-Counter") => {
+                if programmings.len() > counters.count_ones() as usize {
+                    refuse!("it ties each unit mask to a counter, and has too few counters");
+                }
                 for (programming, bit) in programmings.iter_mut().zip(set_bits(counters)) {
                     programming.only_on = Some(bit);
                 }
@@ -178,7 +186,7 @@ fn encoded_fields<'a>(entry: &'a Entry, has_umask2: bool) -> Result<Vec<Given<'a
     for (field, text) in entry.fields() {
         let is = |known: &&str| known.eq_ignore_ascii_case(field);
         if let Some(&(_, name)) = ENCODED.iter().find(|(known, _)| is(known)) {
-            let mut values = numbers(field, text)?;
+            let mut values = numbers(field, if name == "event" { text } else { or_zero(Some(text)) })?;
             if has_umask2 && name == "umask" && values.iter().any(|&value| value > 0xff) {
                 add(field, "umask2", values.iter().map(|value| value >> 8).collect())?;
                 values.iter_mut().for_each(|value| *value &= 0xff);
@@ -194,7 +202,7 @@ fn encoded_fields<'a>(entry: &'a Entry, has_umask2: bool) -> Result<Vec<Given<'a
 /// One programming for each position in the entry's comma-separated lists.
 fn programmings(layout: Layout, entry: &Entry, msrs: &[Msr], has_umask2: bool) -> Result<Vec<Programming>> {
     let given = encoded_fields(entry, has_umask2)?;
-    let msr_value = number("MSRValue", entry.get("MSRValue").unwrap_or("0"))?;
+    let msr_value = number("MSRValue", or_zero(entry.get("MSRValue")))?;
     // Linux's files may keep all the MSRs and only the first one's unit mask, so MSRs add no positions.
     let lengths = given.iter().map(|(_, _, values)| values.len());
     let longest = lengths.clone().max().unwrap_or(1);
