@@ -96,6 +96,15 @@ start busy "--user --pin 3" "isolation.all_counters_at_once events.instructions 
 start all-held "--pin 8" "events.instructions.native"
 wait
 
+# The lab's PMU is the project's own, so code that others wrote checks it. Linux's selftests take minutes to build, and run
+# for a commit that was made on a Sunday, or on request.
+for cpu in ice-lake-sp zen1; do
+    "${lab[@]}" --cpu "$cpu" --perf-check
+done
+if [[ ${PMUCHECK_SELFTESTS:-} || $(git log -1 --format=%cd --date=format:%u) == 7 ]]; then
+    "${lab[@]}" --selftests
+fi
+
 # Every case must have run on the newest KVM, apart from those in not-on-kvm.txt, which docs/cases.md marks.
 jq -r '.results[] | select(.checks > 0) | .id | sub("\\.[^.]*$"; "")' "$runs"/[!56]*.json | LC_ALL=C sort -u >"$runs/ran-on-kvm.txt"
 "$pmucheck" list --tier quick | sed 's/\.[^.]*$//' | LC_ALL=C sort -u | LC_ALL=C comm -23 - "$runs/ran-on-kvm.txt" >"$runs/not-on-kvm.txt"
