@@ -91,7 +91,7 @@ start watchdog "--user --nmi-watchdog" "--tier quick --profile all-events"
 # An ordinary user cannot ask perf what the host holds. Dead counters must be red all the same, and a busy host green.
 start dead "--user --dead general,fixed" "events.instructions.native"
 start dead-unasked "--user --dead general,fixed" "rdpmc.fast_bit_faults"
-start dead-fixed "--user --dead fixed" "events.instructions.native"
+start dead-fixed "--user --dead fixed" "events.reference_cycles.native"
 start busy "--user --pin 3" "isolation.all_counters_at_once events.instructions events.core_cycles --tier quick"
 start all-held "--pin 8" "events.instructions.native"
 wait
@@ -136,7 +136,7 @@ judge dead 1
 says dead "no general counter counts"
 judge dead-unasked 4
 judge dead-fixed 1
-says dead-fixed "on fixed0"
+says dead-fixed "on fixed2"
 judge all-held 4
 says busy "for no reason that this user can see"
 says pinned "3 general and 0 fixed stand still"
