@@ -99,6 +99,7 @@ expect 70 no-end "$pmucheck" run --backend command events.branches -- \
 says 'cut off after the last case'
 
 # The successor of docs/new-cpu.md: with its event defined, dead, and left undefined.
+# shellcheck disable=SC2016 # The backticks are Markdown.
 sed -n '/^```toml$/,/^```$/ { /```/!p }' "$checkout/docs/new-cpu.md" >successor.toml
 "$pmucheck" image --profile successor.toml --output successor.elf
 "${lab[@]}" --cpu successor.toml --image successor.elf >successor.log

@@ -1,6 +1,6 @@
 //! The 13 architectural events, each on every counter that can count it.
 
-use crate::x86::lbr::{LbrConfig, LbrDriver};
+use crate::x86::support::lbr::{LbrConfig, LbrDriver};
 use crate::x86::support::*;
 
 macro_rules! event {

@@ -5,9 +5,9 @@ use iced_x86::code_asm::*;
 use pmucheck_guest::x86::layout::{self, vector};
 use pmucheck_profiles::lbr::LbrInfo;
 
-use super::driver::{LbrConfig, LbrDriver, LbrEntry};
 use super::{ARCHITECTURAL, LBR_STACK, OFFERED, stack};
 use crate::x86::support::branches::{BranchClass, Taken, jumps, take, take_each};
+use crate::x86::support::lbr::{LbrConfig, LbrDriver, LbrEntry};
 use crate::x86::support::*;
 
 const HAS_FLAG: Need = Need("needs a format with a mispredict flag", |pmu| stack(pmu).mispredict.is_some());

@@ -3,9 +3,9 @@
 use iced_x86::Code;
 use iced_x86::code_asm::*;
 
-use super::driver::{LbrConfig, LbrDriver};
 use super::{BY_CLASS, LBR_STACK, OFFERED, stack};
 use crate::x86::support::branches::{BranchClass, Taken, jumps, take, take_each};
+use crate::x86::support::lbr::{LbrConfig, LbrDriver};
 use crate::x86::support::*;
 
 const BY_RING: Need = Need("needs the ring filter", |pmu| stack(pmu).filters.rings && stack(pmu).filters.classes);

@@ -1,14 +1,12 @@
 //! The group `lbr`: Intel's last branch recording (LBR), legacy and architectural.
 
 mod contents;
-mod driver;
 mod filters;
 mod registers;
 mod state;
 
 use pmucheck_profiles::lbr::Stack;
 
-pub(super) use self::driver::{LbrConfig, LbrDriver};
 use crate::x86::support::*;
 
 const LBR_STACK: Basis =

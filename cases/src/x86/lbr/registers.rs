@@ -3,9 +3,9 @@
 use pmucheck_profiles::Lbr;
 use pmucheck_profiles::lbr::LbrControl;
 
-use super::driver::{LbrConfig, LbrDriver};
 use super::{ARCHITECTURAL, LBR_STACK, OFFERED, WRITABLE, stack};
 use crate::x86::support::branches::jumps;
+use crate::x86::support::lbr::{LbrConfig, LbrDriver};
 use crate::x86::support::*;
 
 const DEPTH: Basis = Basis::Architecture("Intel SDM vol. 3B, \"Last Branch Records\" and IA32_LBR_DEPTH");

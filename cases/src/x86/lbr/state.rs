@@ -2,9 +2,9 @@
 
 use iced_x86::code_asm::*;
 
-use super::driver::{LbrConfig, LbrDriver};
 use super::{BY_CLASS, LBR_STACK, OFFERED, WRITABLE, stack};
 use crate::x86::support::branches::{BranchClass, jumps, take_each};
+use crate::x86::support::lbr::{LbrConfig, LbrDriver};
 use crate::x86::support::*;
 
 const NO_LEAK: Basis =

@@ -9,6 +9,7 @@ mod control;
 mod count;
 mod counting;
 mod filter;
+pub mod lbr;
 mod meter;
 pub mod needs;
 mod overflow;

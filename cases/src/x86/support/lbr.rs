@@ -81,7 +81,7 @@ pub struct LbrDriver {
 impl LbrDriver {
     /// Starts recording, at the greatest depth.
     pub fn start(pmu: &Pmu, g: &mut Guest, config: LbrConfig) -> Self {
-        let stack = super::stack(pmu);
+        let stack = pmu.lbr_stack().expect("the case needs the LBR");
         let mut lbr = Self { stack, depth: stack.depth(), config, marked_top: None };
         lbr.change(g, config);
         lbr
