@@ -358,3 +358,21 @@ fn bits_without_a_key_are_kept_but_not_offered() {
     assert_eq!(profile.raw_leaves()[&cpuid::LeafId::new(0x23, 2)], [0xfc, 0, 0, 0]);
     assert_eq!(profile.x86().unwrap().leaves().read(0x23, 2), [0; 4]);
 }
+
+/// A boot image's log has no MSR after an AMD CPU's leaves, so the checksum stands alone. Its results are rows of numbers.
+#[test]
+fn the_rest_of_a_boot_images_log_is_no_part_of_its_dump() {
+    let leaves = "# pmu: CPU:
+# pmu: 0x00000000 0x00: eax=0x00000001 ebx=0x68747541 ecx=0x444d4163 edx=0x69746e65
+# pmu: 0x00000001 0x00: eax=0x00800f11 ebx=0x00000000 ecx=0x00000000 edx=0x00000000
+# pmu: 0x80000000 0x00: eax=0x80000001 ebx=0x00000000 ecx=0x00000000 edx=0x00000000
+# pmu: 0x80000001 0x00: eax=0x00000000 ebx=0x00000000 ecx=0x00800000 edx=0x00000000
+";
+    let rest = "# pmu: =0de980ae
+# pmu: run a.b.c 8e5cfa5f
+# pmu: 80000001 0 ff000000 ff000000 ff000000 ff000000
+# pmu: 12345678 1 =c08deff6
+";
+    let pmu = |text: &str| Dump::parse(text).unwrap().cores.remove(0).profile.pmu;
+    assert_eq!(pmu(&format!("{leaves}{rest}")), pmu(leaves));
+}

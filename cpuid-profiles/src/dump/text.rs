@@ -19,6 +19,8 @@ struct Scanner<'a> {
     policy: String,
     /// Whether the latest leaf 0 came with a subleaf.
     has_subleaves: bool,
+    /// Whether it came with the names of its registers.
+    has_names: bool,
     /// The leaf on the line above, and that line's words.
     above: Option<(Leaf, Vec<&'a str>)>,
 }
@@ -41,6 +43,8 @@ impl<'a> Scanner<'a> {
         match found.index {
             // A hex dump starts at offset 0 too.
             Index::Leaf(0, _) if vendor_name(registers).is_none() => None,
+            // In a dump that names its registers, a row of bare numbers is some other part of the log.
+            Index::Leaf(1.., _) if self.has_names && !found.is_named => None,
             // Where only their places tell the numbers apart, a line that is one short has lost a register.
             Index::Leaf(1.., None) if self.has_subleaves && !found.is_named => None,
             Index::Leaf(leaf, subleaf) => Some(Leaf { leaf, subleaf, registers }),
@@ -63,6 +67,7 @@ impl<'a> Scanner<'a> {
         {
             if leaf.leaf == 0 {
                 self.has_subleaves = leaf.subleaf.is_some() && !found.is_tagged;
+                self.has_names = found.is_named;
             }
             let owner = owner(found.head);
             if found.head.contains(&"vs") {
@@ -82,8 +87,14 @@ impl<'a> Scanner<'a> {
     fn is_damaged(&self, words: &[&str]) -> bool {
         let is_number = |word: &str| word.starts_with("0x") || line::hex(word).is_some();
         let is_like = |(word, above): (&&str, &&str)| above.starts_with(word) || is_number(word) && is_number(above);
-        words.iter().any(|word| line::marked_hex(word).is_some())
-            && self.above.as_ref().is_some_and(|(_, above)| words.iter().zip(above).all(is_like))
+        // A number that is spelt otherwise than the leaf above, such as a checksum, starts no line of the dump.
+        let has_prefix =
+            |words: &[&str]| words.iter().find(|word| line::marked_hex(word).is_some()).map(|it| it.starts_with("0x"));
+        self.above.as_ref().is_some_and(|(_, above)| {
+            has_prefix(words).is_some()
+                && has_prefix(words) == has_prefix(above)
+                && words.iter().zip(above).all(is_like)
+        })
     }
 }
 
