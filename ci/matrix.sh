@@ -98,7 +98,7 @@ cell() {
 mapfile -t cpus < <(profiles | awk '!seen[$0]++')
 case ${1:-} in
     --table) list="" ;;
-    --short) cpus=(zen4 haswell) seeds=(1) tiers=(quick) list=$(printf '%s quick\n' "$newest zen4" "$newest haswell" "6.12 haswell") ;;
+    --short) cpus=(zen4 sierra-forest) seeds=(1) tiers=(quick) list=$(printf '%s quick\n' "$newest zen4" "$newest sierra-forest" "6.12 zen4") ;;
     "") list=$(hosts "${cpus[@]}") ;;
     *)
         for cpu in "$@"; do
